@@ -1,0 +1,380 @@
+//! The offline check: the catalog's structure, the accounts of space, and every checksum.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Volume;
+use crate::data::{FileType, InodeRecord, PAGES_MAX, PageMap, StoredPages};
+use crate::device::{Device, open_all};
+use crate::error::{Error, Result};
+use crate::memory::BlockBuffer;
+use crate::namespace::{Entry, InodeId, decode_listing};
+use crate::options::Options;
+use crate::store::{BlockCensus, Key, Kind, Store, Tally};
+use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, bits, page_start};
+
+const MEMORY_BYTES: u64 = 512 * MIB;
+/// Data blocks are read this many at a time.
+const VERIFY_BATCH_BLOCKS: usize = 1024;
+const PROBLEMS_MAX: usize = 1000;
+
+/// What [`Volume::check`] found.
+#[derive(Clone, Debug, Default)]
+pub struct CheckReport {
+    /// Inodes other than directories.
+    pub files: u64,
+    /// Directories, the root included.
+    pub directories: u64,
+    /// The space that files hold.
+    pub data_bytes: u64,
+    /// What is wrong, up to a thousand findings.
+    pub problems: Vec<String>,
+    /// The files and directories that the problems affect, where that is known.
+    pub damaged_files: Vec<PathBuf>,
+}
+
+impl CheckReport {
+    /// Whether nothing is wrong.
+    pub fn is_clean(&self) -> bool {
+        self.problems.is_empty()
+    }
+}
+
+impl Volume {
+    /// Checks a volume that is not in use, without changing it.
+    ///
+    /// `progress` is told the bytes of file data that have been verified, and their total. Damage
+    /// that keeps the volume from opening is an error with `EUCLEAN`.
+    pub fn check(
+        devices: &[impl AsRef<Path>],
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<CheckReport> {
+        check(open_all(devices, false)?, progress)
+    }
+
+    /// Like [`Volume::check`], on devices of the caller's making.
+    #[cfg(feature = "simulator")]
+    pub fn check_on(devices: Vec<Arc<dyn Device>>) -> Result<CheckReport> {
+        check(devices, &mut |_, _| {})
+    }
+}
+
+fn check(devices: Vec<Arc<dyn Device>>, progress: &mut dyn FnMut(u64, u64)) -> Result<CheckReport> {
+    let volume =
+        Volume::recover(devices, &Options { read_only: true, ..Options::default() }, MEMORY_BYTES)?;
+    let store = &volume.engine().store;
+    let mut checker = Checker {
+        store,
+        progress,
+        report: CheckReport::default(),
+        findings: Vec::new(),
+        damaged: BTreeSet::new(),
+        census: BlockCensus::default(),
+        marked: BTreeSet::new(),
+        inodes: HashMap::default(),
+        unverified: Vec::new(),
+        buffer: BlockBuffer::default(),
+    };
+    checker.check_catalog();
+    checker.verify_blocks();
+    checker.check_links();
+    let Checker { mut report, mut findings, damaged, census, .. } = checker;
+    let counted = Tally {
+        held_blocks: (report.data_bytes / BLOCK_BYTES as u64) as i64,
+        inodes: (report.files + report.directories) as i64,
+    };
+    if counted != store.tally() {
+        findings.push((
+            None,
+            Error::damage(format!("the totals are {counted:?}, not {:?}", store.tally())),
+        ));
+    }
+    findings.extend(store.verify_space(census).into_iter().map(|problem| (None, problem)));
+
+    let paths = volume.inodes.describe_all(&damaged);
+    let name = |(id, problem): (Option<u64>, Error)| match id {
+        Some(id) => problem.about(paths[&id].display()).to_string(),
+        None => problem.to_string(),
+    };
+    report.problems = findings.into_iter().map(name).collect();
+    report.damaged_files = paths.into_values().collect();
+    Ok(report)
+}
+
+/// What is known of an inode number, from its record and from the entries that name it.
+#[derive(Default)]
+struct Seen {
+    /// The type, link count and parent in its record.
+    stated: Option<(FileType, u32, u64)>,
+    names: u32,
+    /// The type in the last entry that names it, and that entry's directory.
+    named: Option<(FileType, u64)>,
+}
+
+/// The inode whose keys are being read, and what they add up to.
+struct Current {
+    id: u64,
+    record: InodeRecord,
+    file_type: FileType,
+    entries: u64,
+    listings: u64,
+    subdirectories: u64,
+    target_bytes: u64,
+}
+
+struct Checker<'a> {
+    store: &'a Store,
+    progress: &'a mut dyn FnMut(u64, u64),
+    report: CheckReport,
+    findings: Vec<(Option<u64>, Error)>,
+    damaged: BTreeSet<u64>,
+    census: BlockCensus,
+    /// Inodes with a cleanup mark.
+    marked: BTreeSet<u64>,
+    inodes: HashMap<u64, Seen>,
+    /// Blocks whose checksum is still to be read: inode, file offset, address and checksum.
+    unverified: Vec<(u64, u64, BlockAddress, u32)>,
+    buffer: BlockBuffer,
+}
+
+impl Checker<'_> {
+    fn note(&mut self, id: Option<u64>, outcome: Result<()>) {
+        let Err(problem) = outcome else { return };
+        self.damaged.extend(id);
+        if self.findings.len() < PROBLEMS_MAX {
+            self.findings.push((id, problem));
+        }
+    }
+
+    fn require(&mut self, id: u64, holds: bool, fault: &str) {
+        if !holds {
+            self.note(Some(id), Err(Error::damage(fault)));
+        }
+    }
+
+    fn check_catalog(&mut self) {
+        let mut current = None::<Current>;
+        for stored in self.store.catalog.scan(Key::everything()) {
+            let (key, value) = match stored {
+                Ok(stored) => stored,
+                Err(error) => {
+                    self.note(None, Err(error));
+                    continue;
+                }
+            };
+            if let Some(finished) = current.take_if(|current| current.id != key.inode) {
+                self.check_inode(&finished);
+            }
+            let outcome = match (key.kind(), &mut current) {
+                (Some(Kind::FreeMap), _) if key.inode == 0 => Ok(()),
+                (Some(Kind::Cleanup), _) if key.inode == 0 => {
+                    self.marked.insert(key.index());
+                    Ok(())
+                }
+                (Some(Kind::Inode), None) if key == Key::new(key.inode, Kind::Inode, 0) => {
+                    InodeRecord::decode(key.inode, &value).map(|(record, file_type)| {
+                        let id = key.inode;
+                        current = Some(Current {
+                            id,
+                            record,
+                            file_type,
+                            entries: 0,
+                            listings: 0,
+                            subdirectories: 0,
+                            target_bytes: 0,
+                        });
+                    })
+                }
+                (Some(kind), Some(current)) => self.check_key(current, kind, &key, &value),
+                _ => Err(Error::damage("the catalog has a key that belongs to no inode")),
+            };
+            self.note(Some(key.inode).filter(|id| *id != 0), outcome);
+        }
+        current.iter().for_each(|last| self.check_inode(last));
+    }
+
+    fn check_key(
+        &mut self,
+        current: &mut Current,
+        kind: Kind,
+        key: &Key,
+        value: &[u8],
+    ) -> Result<()> {
+        match (kind, current.file_type) {
+            (Kind::Entry, FileType::Directory) => current.entries += 1,
+            (Kind::Listing, FileType::Directory) => {
+                let listed = decode_listing(key, value)?;
+                current.listings += 1;
+                current.subdirectories += u64::from(listed.file_type == FileType::Directory);
+                let child = self.inodes.entry(listed.id.0).or_default();
+                (child.names, child.named) =
+                    (child.names.saturating_add(1), Some((listed.file_type, current.id)));
+                let by_name = self.store.catalog.get(&Key::named(
+                    current.id,
+                    Kind::Entry,
+                    0,
+                    listed.name.as_encoded_bytes(),
+                ))?;
+                let expected = Entry { id: listed.id.0, cookie: listed.cookie };
+                if by_name.map(|value| Entry::decode(&value)).transpose()? != Some(expected)
+                    || listed.cookie >= current.record.end
+                {
+                    return Err(Error::damage(format!(
+                        "its entry {} is inconsistent",
+                        listed.name.display()
+                    )));
+                }
+            }
+            (Kind::Target, FileType::Symlink) => current.target_bytes += value.len() as u64,
+            (Kind::Xattr, _) if current.record.flags & InodeRecord::HAS_XATTRS != 0 => {}
+            (Kind::Page, FileType::File) => {}
+            _ => return Err(Error::damage(format!("it has a {kind:?} key, which it should not"))),
+        }
+        Ok(())
+    }
+
+    fn check_inode(&mut self, current: &Current) {
+        let Current { id, record, file_type, .. } = *current;
+        self.inodes.entry(id).or_default().stated = Some((file_type, record.links, record.parent));
+        self.require(
+            id,
+            record.links > 0 || self.marked.contains(&id),
+            "it has no name and is not an orphan",
+        );
+        *(if file_type == FileType::Directory {
+            &mut self.report.directories
+        } else {
+            &mut self.report.files
+        }) += 1;
+        match file_type {
+            FileType::Directory => {
+                let is_counted = current.entries == record.size && current.listings == record.size;
+                self.require(id, is_counted, "its entries do not match its count of them");
+                let links = u64::from(record.links);
+                self.require(
+                    id,
+                    links == 2 + current.subdirectories || (links, record.size) == (0, 0),
+                    "its link count is wrong",
+                );
+            }
+            FileType::Symlink => {
+                self.require(id, current.target_bytes == record.size, "its target is missing")
+            }
+            FileType::File => {
+                let before = self.report.data_bytes;
+                for page in StoredPages::new(&self.store.catalog, id, 0..PAGES_MAX) {
+                    let outcome =
+                        page.and_then(|(index, map)| self.check_page(id, &record, index, &map));
+                    self.note(Some(id), outcome);
+                }
+                let held_blocks = (self.report.data_bytes - before) / BLOCK_BYTES as u64;
+                self.require(id, held_blocks == record.held_blocks, "its count of blocks is wrong");
+            }
+            _ => {}
+        }
+    }
+
+    fn check_page(
+        &mut self,
+        id: u64,
+        record: &InodeRecord,
+        index: u64,
+        map: &PageMap,
+    ) -> Result<()> {
+        let offset = |block: usize| page_start(index) + (block * BLOCK_BYTES) as u64;
+        self.report.data_bytes += u64::from(map.held().count_ones()) * BLOCK_BYTES as u64;
+        self.unverified.extend(
+            map.blocks()
+                .map(|(block, stored)| (id, offset(block), stored.address, stored.checksum)),
+        );
+        if self.unverified.len() >= VERIFY_BATCH_BLOCKS {
+            self.verify_blocks();
+        }
+        let is_inside = bits(map.with_data()).all(|block| offset(block) < record.size)
+            || self.marked.contains(&id);
+        self.require(id, is_inside, "it has data past its size");
+        let is_before_end = bits(map.held())
+            .all(|block| index * (PAGE_BLOCKS as u64) + (block as u64) < record.end);
+        self.require(id, is_before_end, "it has blocks past its recorded end");
+        self.store.count_blocks(&mut self.census, map.blocks().map(|(_, stored)| stored.address))
+    }
+
+    fn verify_blocks(&mut self) {
+        let (blocks, mut buffer) =
+            (std::mem::take(&mut self.unverified), std::mem::take(&mut self.buffer));
+        buffer.set_len(blocks.len() * BLOCK_BYTES);
+        let outcome = self.store.devices.read(
+            blocks.iter().map(|(_, _, address, _)| *address).zip(buffer.chunks_mut(BLOCK_BYTES)),
+        );
+        self.note(None, outcome);
+        for (&(id, offset, address, checksum), bytes) in
+            blocks.iter().zip(buffer.chunks(BLOCK_BYTES))
+        {
+            if crate::units::checksum(bytes) != checksum {
+                let place = self.store.devices.describe(address);
+                self.note(
+                    Some(id),
+                    Err(Error::damage(format!(
+                        "{place}: the data at offset {offset} fails its checksum"
+                    ))),
+                );
+            }
+        }
+        self.buffer = buffer;
+        let total_bytes =
+            (self.store.tally().held_blocks as u64).saturating_mul(BLOCK_BYTES as u64);
+        (self.progress)(self.report.data_bytes.min(total_bytes), total_bytes);
+    }
+
+    /// Compares each inode with the entries that name it, and sees that all hang from the root.
+    fn check_links(&mut self) {
+        let (inodes, InodeId(root)) = (std::mem::take(&mut self.inodes), InodeId::ROOT);
+        let stated = |id: &u64| inodes.get(id).and_then(|seen| seen.stated);
+        self.require(
+            root,
+            matches!(stated(&root), Some((FileType::Directory, 2.., _))),
+            "the root directory is missing",
+        );
+        for id in self.marked.clone() {
+            self.require(id, stated(&id).is_some(), "it is marked for cleanup but does not exist");
+        }
+        let mut rooted = foldhash::HashSet::from_iter([root]);
+        for (&id, seen) in &inodes {
+            let Some((file_type, links, parent)) = seen.stated else {
+                self.require(id, false, "its inode is missing");
+                continue;
+            };
+            self.require(
+                id,
+                seen.named.is_none_or(|(named, _)| named == file_type),
+                "its entry gives another type",
+            );
+            if file_type != FileType::Directory || links == 0 || id == root {
+                self.require(
+                    id,
+                    seen.names == if id == root { 0 } else { links },
+                    "its link count does not match its names",
+                );
+                continue;
+            }
+            self.require(
+                id,
+                seen.names == 1 && seen.named == Some((file_type, parent)),
+                "it is not in its parent exactly once",
+            );
+            let ancestors =
+                std::iter::successors(Some(id), |at| stated(at).map(|(.., parent)| parent));
+            let mut path = foldhash::HashSet::default();
+            let top = ancestors.into_iter().find(|at| rooted.contains(at) || !path.insert(*at));
+            self.require(
+                id,
+                top.is_some_and(|top| rooted.contains(&top)),
+                "it cannot be reached from the root",
+            );
+            rooted.extend(path);
+        }
+    }
+}

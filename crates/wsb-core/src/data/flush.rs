@@ -1,0 +1,358 @@
+//! OTflush. A flusher freezes pages, fills what must be filled (stage 1), and submits their blocks
+//! as a few large writes (stage 2). Writers go on with a new scrap page meanwhile.
+
+use std::sync::Arc;
+
+use super::Engine;
+use super::inode::Inode;
+use super::lanes::Lane;
+use super::page::{Flushing, Page, SharedPage};
+use super::page_map::StoredBlock;
+use super::patch::Patch;
+use super::per_block::PerBlock;
+use super::plan::{Circumstances, Fill, Plan, Policy, plan};
+use super::scrap::Scrap;
+use crate::device::Payload;
+use crate::error::Result;
+use crate::memory::Frames;
+use crate::store::Purpose;
+use crate::units::{ALL_BLOCKS, BLOCK_BYTES, BlockAddress, bits, checksum, has_bit};
+
+/// A job is one request of the largest size, if its blocks are adjacent.
+pub(super) const JOB_BLOCKS: usize = 256;
+/// The most that a patch can add to the catalog.
+const BLOCKS_PER_PATCH: u64 = 2;
+
+/// One page on its way to the devices.
+pub(super) struct PageFlush {
+    inode: Arc<Inode>,
+    shared: SharedPage,
+    scrap: Arc<Scrap>,
+    plan: Plan,
+    /// The old content of the blocks that stage 1 reads.
+    bases: PerBlock<(StoredBlock, Option<Patch>)>,
+    /// Those blocks, complete. Readers share the scrap page, so it cannot be filled in place.
+    filled: Option<Box<Frames>>,
+    stored: Vec<StoredBlock>,
+    keep_clean: u64,
+    written_end: usize,
+}
+
+/// Pages that are written together.
+pub(super) struct Job(pub Vec<PageFlush>);
+
+impl PageFlush {
+    fn block(&self, block: usize) -> &[u8] {
+        self.filled
+            .as_deref()
+            .filter(|_| has_bit(self.plan.read, block))
+            .unwrap_or(&self.scrap.frames)
+            .block(block)
+    }
+}
+
+impl Payload for Job {
+    fn pieces(&self) -> impl Iterator<Item = (BlockAddress, &[u8])> {
+        // Sparse pages' blocks are adjacent on the device, so they go together.
+        let (whole, sparse) = (
+            self.0.iter().filter(|it| it.plan.write == ALL_BLOCKS),
+            self.0.iter().filter(|it| it.plan.write != ALL_BLOCKS),
+        );
+        whole.chain(sparse).flat_map(|flush| {
+            bits(flush.plan.write)
+                .zip(&flush.stored)
+                .map(|(block, stored)| (stored.address, flush.block(block)))
+        })
+    }
+}
+
+enum Added {
+    Done,
+    /// An earlier flush of the page is in flight.
+    InFlight,
+    NeedsRoom,
+}
+
+/// Gathers pages into jobs. It holds its lane from the first frozen page until the job is submitted.
+pub(super) struct Flusher<'a> {
+    engine: &'a Engine,
+    policy: Policy,
+    lane: Option<Lane<'a>>,
+    job: Vec<PageFlush>,
+    promised_blocks: usize,
+    /// Dirty blocks that this flusher has dealt with.
+    pub moved_blocks: usize,
+    /// Those of them that became patches.
+    pub patches: usize,
+}
+
+impl<'a> Flusher<'a> {
+    pub fn new(engine: &'a Engine, policy: Policy) -> Self {
+        Self {
+            engine,
+            policy,
+            lane: None,
+            job: Vec::new(),
+            promised_blocks: 0,
+            moved_blocks: 0,
+            patches: 0,
+        }
+    }
+
+    /// Starts flushing a page, unless a flush of it is in flight already.
+    pub fn add(&mut self, inode: &Arc<Inode>, index: u64) -> Result<()> {
+        self.try_add(inode, index).map(drop)
+    }
+
+    /// Ensures that a flush has begun that has all that was written to the page before this call.
+    pub fn add_all_of(&mut self, inode: &Arc<Inode>, index: u64) -> Result<()> {
+        if let Added::InFlight = self.try_add(inode, index)? {
+            self.submit()?;
+            self.engine.wait_for_flush(inode, index)?;
+            // A flush that is in flight now began later, so it serves as well.
+            self.try_add(inode, index)?;
+        }
+        Ok(())
+    }
+
+    fn try_add(&mut self, inode: &Arc<Inode>, index: u64) -> Result<Added> {
+        let (engine, merges) = (self.engine, self.policy.fill == Fill::Always);
+        let needs_map = |page: &Page| page.scrap.as_ref().map_or(merges, |scrap| !scrap.is_full());
+        while merges || inode.pages.get(index).is_some() {
+            let added =
+                engine.with_page(inode, index, needs_map, |shared, page| match &page.flushing {
+                    Some(_) if page.scrap.is_some() => Added::InFlight,
+                    None if page.scrap.is_some() || merges => self.freeze(inode, shared, page),
+                    _ => Added::Done,
+                });
+            // Dirty data whose map cannot be read can never be flushed.
+            match engine.store.vital(added)? {
+                Added::NeedsRoom => {
+                    self.submit()?;
+                    self.promised_blocks = engine.promise_blocks(JOB_BLOCKS)?;
+                    self.lane = Some(engine.lanes.take_any());
+                }
+                added => return Ok(added),
+            }
+        }
+        Ok(Added::Done)
+    }
+
+    fn freeze(&mut self, inode: &Arc<Inode>, shared: &SharedPage, page: &mut Page) -> Added {
+        let engine = self.engine;
+        let file_bytes = inode.bytes_in_page(page.index);
+        let fill_whole_pages = engine.tuning.fill_whole_pages;
+        let circumstances =
+            Circumstances { policy: self.policy, file_bytes, may_patch: true, fill_whole_pages };
+        let mut plan = plan(page, circumstances);
+        let mut charge = u64::from(plan.patch.count_ones()) * BLOCKS_PER_PATCH;
+        if charge > 0 && !engine.store.available.try_take(charge) {
+            (plan, charge) =
+                (super::plan::plan(page, Circumstances { may_patch: false, ..circumstances }), 0);
+        }
+        if plan.write | plan.patch == 0 {
+            return Added::Done;
+        }
+        let Some(left) = self.promised_blocks.checked_sub(plan.write.count_ones() as usize) else {
+            engine.store.available.adjust(charge as i64);
+            return Added::NeedsRoom;
+        };
+        self.promised_blocks = left;
+        self.moved_blocks += (plan.write | plan.patch).count_ones() as usize;
+        self.patches += plan.patch.count_ones() as usize;
+        engine.list_page(inode, page);
+
+        let keep_clean = match &page.map {
+            Some(map) if self.policy.keep_clean => page.dirty() | map.patched() | page.cached(),
+            _ if page.dirty() == ALL_BLOCKS => 0,
+            _ => page.cached(),
+        };
+        let mut scrap = page.scrap.take().map_or_else(|| Scrap::new(&engine.pool), |scrap| *scrap);
+        // Zeros that a truncate wrote past the end do not count.
+        let written_end = scrap.segments.end().min(file_bytes);
+        let mut bases = PerBlock::default();
+        if let Some(map) = &mut page.map {
+            map.unrecorded.charged_blocks += charge;
+            for block in bits(plan.write & !scrap.segments.whole_blocks()) {
+                if let Some(stored) = map.block(block).filter(|_| has_bit(plan.read, block)) {
+                    bases.insert(block, (stored, map.patch(block).cloned()));
+                } else {
+                    let cache = page.cache.as_ref().filter(|cache| has_bit(cache.mask(), block));
+                    scrap.complete(block, cache.map(|cache| cache.block(block)), map.patch(block));
+                }
+            }
+        }
+        if plan.write == 0 {
+            engine.publish_patches(inode, page, &scrap, plan.patch, written_end);
+            return Added::Done;
+        }
+        let scrap = Arc::new(scrap);
+        let lane = self.lane.as_ref().expect("promised blocks come with a lane").number;
+        page.flushing = Some(Flushing { scrap: Arc::clone(&scrap), lane });
+        let (inode, shared) = (Arc::clone(inode), Arc::clone(shared));
+        self.job.push(PageFlush {
+            inode,
+            shared,
+            scrap,
+            plan,
+            bases,
+            filled: None,
+            stored: Vec::new(),
+            keep_clean,
+            written_end,
+        });
+        Added::Done
+    }
+
+    /// Fills and submits the pages gathered so far, and gives the lane up.
+    pub fn submit(&mut self) -> Result<()> {
+        let Some(mut lane) = self.lane.take() else { return Ok(()) };
+        let (engine, mut job) = (self.engine, std::mem::take(&mut self.job));
+        let unused_blocks = std::mem::take(&mut self.promised_blocks) + engine.fill(&mut job);
+        engine.store.return_promise(unused_blocks);
+        engine.store.check_healthy()?;
+        engine.place(&mut job)?;
+        engine.submit_job(&mut lane, Job(job))
+    }
+}
+
+impl Engine {
+    /// Stage 1. A block whose old content cannot be read keeps its new bytes as a patch, so they are
+    /// safe and the damage stays visible. Returns the number of such blocks.
+    fn fill(&self, job: &mut [PageFlush]) -> usize {
+        let mut reads = Vec::new();
+        for flush in job.iter_mut().filter(|flush| flush.plan.read != 0) {
+            let filled = flush.filled.insert(Box::new(Frames::new(&self.pool)));
+            filled.ensure(flush.plan.read);
+            reads.extend(
+                flush
+                    .bases
+                    .iter()
+                    .zip(filled.blocks_mut())
+                    .map(|((_, (stored, _)), (_, frame))| (stored.address, frame)),
+            );
+            self.counters.fills.add(1);
+        }
+        if reads.is_empty() {
+            return 0;
+        }
+        self.counters.fill_bytes.add(reads.len() * BLOCK_BYTES);
+        // The checksums tell which blocks a failure spoiled.
+        let _ = self.store.devices.read(reads);
+        let mut unreadable = 0;
+        for flush in job {
+            let Some(filled) = &mut flush.filled else { continue };
+            for (block, (stored, patch)) in flush.bases.iter() {
+                let frame = filled.block_mut(block);
+                if stored.matches(frame) {
+                    patch.iter().for_each(|patch| patch.overlay(0, frame));
+                    flush.scrap.overlay(block * BLOCK_BYTES, frame);
+                } else {
+                    tracing::error!(
+                        "{}: inode {} is damaged",
+                        self.store.devices.describe(stored.address),
+                        flush.inode.id
+                    );
+                    flush.plan.write &= !(1 << block);
+                    flush.plan.patch |= flush.scrap.frames.mask() & 1 << block;
+                    unreadable += 1;
+                }
+            }
+        }
+        unreadable
+    }
+
+    /// Gives each block an address on the least busy device, and its checksum.
+    fn place(&self, job: &mut [PageFlush]) -> Result<()> {
+        let device = self.store.least_busy_device();
+        for (purpose, is_whole) in [(Purpose::Page, true), (Purpose::Packed, false)] {
+            let has_purpose = |flush: &PageFlush| (flush.plan.write == ALL_BLOCKS) == is_whole;
+            let count: u32 = job
+                .iter()
+                .filter(|flush| has_purpose(flush))
+                .map(|flush| flush.plan.write.count_ones())
+                .sum();
+            if count == 0 {
+                continue;
+            }
+            let mut addresses = vec![BlockAddress::default(); count as usize];
+            self.store.allocate(device, purpose, &mut addresses)?;
+            if !is_whole && !self.tuning.pack_blocks {
+                // No block follows its predecessor then, so each is a request of its own.
+                addresses.reverse();
+            }
+            let mut addresses = addresses.into_iter();
+            for flush in job.iter_mut().filter(|flush| has_purpose(flush)) {
+                let store = |(block, address)| StoredBlock {
+                    address,
+                    checksum: checksum(flush.block(block)),
+                };
+                flush.stored = bits(flush.plan.write).zip(&mut addresses).map(store).collect();
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a finished flush the page's map.
+    pub(super) fn publish(&self, flush: PageFlush) -> Result<()> {
+        let PageFlush {
+            inode,
+            shared,
+            scrap,
+            plan,
+            mut filled,
+            stored,
+            keep_clean,
+            written_end,
+            ..
+        } = flush;
+        self.counters.flushes.add(1);
+        self.counters.flush_bytes.add(stored.len() * BLOCK_BYTES);
+        let mut page = shared.lock();
+        page.flushing = None;
+        page.version = page.version.wrapping_add(1);
+        let mut scrap = Arc::into_inner(scrap).expect("readers only borrow the frozen page");
+        let replaces_unread = page.map.is_none();
+        let map = page.map.get_or_insert_default();
+        map.unrecorded.replaces_unread |= replaces_unread;
+        map.unrecorded.ticket = self.store.devices.ticket();
+        let unused = map.set_blocks(plan.write, stored);
+
+        let kept = plan.write & keep_clean;
+        if kept != 0 || page.cache.is_some() {
+            let cache = page.cache.get_or_insert_with(|| Box::new(Frames::new(&self.pool)));
+            cache.release(plan.write);
+            cache.take_from(&mut scrap.frames, kept & !plan.read);
+            filled.iter_mut().for_each(|filled| cache.take_from(filled, kept & plan.read));
+        }
+        self.publish_patches(&inode, &mut page, &scrap, plan.patch, written_end);
+        drop(page);
+        self.store.free_blocks(unused)
+    }
+
+    /// The last step of every flush, and the only one if it writes no block.
+    fn publish_patches(
+        &self,
+        inode: &Inode,
+        page: &mut Page,
+        scrap: &Scrap,
+        blocks: u64,
+        written_end: usize,
+    ) {
+        let map = page.loaded_map();
+        map.unrecorded.written_end = map.unrecorded.written_end.max(written_end);
+        for block in bits(blocks) {
+            map.set_patch(block, Some(scrap.to_patch(block, map.patch(block))));
+        }
+        if let Some(cache) = &mut page.cache {
+            for block in bits(blocks & cache.mask()) {
+                scrap.overlay(block * BLOCK_BYTES, cache.block_mut(block));
+            }
+        }
+        if blocks != 0 {
+            self.counters.patches.add(blocks.count_ones() as usize);
+            self.note_patches(inode, page);
+        }
+        self.settle(inode, page);
+    }
+}

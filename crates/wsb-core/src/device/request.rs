@@ -1,0 +1,214 @@
+//! Vectored device requests, and the ring that runs many of them at once.
+//!
+//! Without io_uring the ring runs each request with a plain system call when it is reaped.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::AsRawFd;
+use std::slice;
+
+use io_uring::{IoUring, opcode, types::Fd};
+
+use super::Device;
+use super::set::Devices;
+use crate::error::Result;
+use crate::units::{BLOCK_BYTES, BlockAddress};
+
+const RING_ENTRIES: usize = 256;
+/// The kernel hands larger requests to a worker thread.
+const REQUEST_BYTES_MAX: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+/// One transfer between consecutive blocks and scattered memory.
+pub(super) struct Request {
+    pub direction: Direction,
+    pub start: BlockAddress,
+    pub bytes: usize,
+    vectors: Vec<libc::iovec>,
+}
+
+// SAFETY: the vectors are only addresses; `Ring::push` demands that the memory stays available.
+unsafe impl Send for Request {}
+
+impl Request {
+    /// Turns buffers into as few requests as their addresses allow.
+    pub fn gather(
+        direction: Direction,
+        pieces: impl Iterator<Item = (BlockAddress, *mut [u8])>,
+    ) -> Vec<Self> {
+        let mut requests = Vec::<Self>::new();
+        for (start, memory) in pieces {
+            let vector = libc::iovec { iov_base: memory.cast(), iov_len: memory.len() };
+            match requests.last_mut() {
+                Some(last)
+                    if last.start.plus(last.bytes / BLOCK_BYTES) == start
+                        && last.bytes + vector.iov_len <= REQUEST_BYTES_MAX =>
+                {
+                    last.append(vector);
+                }
+                _ => requests.push(Self {
+                    direction,
+                    start,
+                    bytes: memory.len(),
+                    vectors: vec![vector],
+                }),
+            }
+        }
+        requests
+    }
+
+    fn append(&mut self, vector: libc::iovec) {
+        self.bytes += vector.iov_len;
+        match self.vectors.last_mut() {
+            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == vector.iov_base => {
+                last.iov_len += vector.iov_len;
+            }
+            _ => self.vectors.push(vector),
+        }
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.start.block() * BLOCK_BYTES as u64
+    }
+
+    /// # Safety
+    /// As for [`Ring::push`].
+    unsafe fn run_now(&self, device: &dyn Device) -> io::Result<()> {
+        let parts =
+            self.vectors.iter().map(|vector| (vector.iov_base.cast::<u8>(), vector.iov_len));
+        if self.direction == Direction::Read {
+            // SAFETY: the caller gives this request sole use of the memory.
+            let buffer =
+                |(start, len)| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) });
+            device.read(self.offset(), &mut parts.map(buffer).collect::<Vec<_>>())
+        } else {
+            // SAFETY: the caller keeps the memory alive and unchanged.
+            let buffer = |(start, len): (*mut u8, _)| {
+                IoSlice::new(unsafe { slice::from_raw_parts(start, len) })
+            };
+            device.write(self.offset(), &parts.map(buffer).collect::<Vec<_>>(), false)
+        }
+    }
+}
+
+/// Requests in flight, each with its owner's tag.
+pub(super) struct Ring {
+    uring: Option<IoUring>,
+    waiting: VecDeque<(Request, u64)>,
+    /// Requests that the kernel has, by their `user_data`.
+    submitted: Vec<Option<(Request, u64)>>,
+    vacant: Vec<usize>,
+}
+
+impl Ring {
+    pub fn open_uring() -> io::Result<IoUring> {
+        IoUring::builder().dontfork().build(RING_ENTRIES as u32)
+    }
+
+    pub fn new(uring: Option<IoUring>) -> Self {
+        Self { uring, waiting: VecDeque::new(), submitted: Vec::new(), vacant: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.in_kernel() == 0
+    }
+
+    fn in_kernel(&self) -> usize {
+        self.submitted.len() - self.vacant.len()
+    }
+
+    /// Queues a request that `devices` has validated.
+    ///
+    /// # Safety
+    /// Until [`Ring::turn`] reports the request, its memory must stay allocated; nothing may change
+    /// the memory of a write, and nothing may touch the memory of a read.
+    pub unsafe fn push(&mut self, devices: &Devices, request: Request, tag: u64) {
+        devices.begin(&request);
+        self.waiting.push_back((request, tag));
+    }
+
+    /// Submits what is queued and reports what has finished; with `wait`, at least one request.
+    pub fn turn(&mut self, devices: &Devices, wait: bool, mut done: impl FnMut(u64, Result<()>)) {
+        // SAFETY: `push` demands this of every request that has not been reported.
+        let run_now = |request: &Request| unsafe { request.run_now(devices.device(request.start)) };
+        self.fill_submission_queue(devices);
+        let wait_count = usize::from(wait && !self.is_empty());
+        let Some(uring) = &mut self.uring else {
+            for (request, tag) in self.waiting.drain(..wait_count) {
+                done(tag, devices.end(&request, run_now(&request)));
+            }
+            return;
+        };
+        let wait_count = if uring.completion().is_empty() { wait_count } else { 0 };
+        if wait_count > 0 || !uring.submission().is_empty() {
+            enter(uring, wait_count);
+        }
+        for completion in uring.completion() {
+            let place = completion.user_data() as usize;
+            let (request, tag) = self.submitted[place].take().expect("one completion a request");
+            self.vacant.push(place);
+            let outcome = match completion.result() {
+                count if count as usize == request.bytes => Ok(()),
+                // A short transfer, or one that lost its submitting thread, says nothing of the device.
+                count if count >= 0 => run_now(&request),
+                error => match -error {
+                    libc::ECANCELED | libc::EINTR | libc::EAGAIN | libc::EFAULT => {
+                        run_now(&request)
+                    }
+                    errno => Err(io::Error::from_raw_os_error(errno)),
+                },
+            };
+            done(tag, devices.end(&request, outcome));
+        }
+    }
+
+    /// Forgets the requests that have not started, and waits for the others.
+    pub fn abandon(&mut self, devices: &Devices) {
+        self.waiting.clear();
+        while !self.is_empty() {
+            self.turn(devices, true, |_, _| {});
+        }
+    }
+
+    fn fill_submission_queue(&mut self, devices: &Devices) {
+        let room = RING_ENTRIES - self.in_kernel();
+        let Some(uring) = &mut self.uring else { return };
+        let mut queue = uring.submission();
+        for (request, tag) in self.waiting.drain(..room.min(self.waiting.len())) {
+            let descriptor = devices.device(request.start).descriptor();
+            let descriptor = Fd(descriptor.expect("rings serve only real devices").as_raw_fd());
+            let (vectors, count) = (request.vectors.as_ptr(), request.vectors.len() as u32);
+            let offset = request.offset();
+            let entry = match request.direction {
+                Direction::Read => {
+                    opcode::Readv::new(descriptor, vectors, count).offset(offset).build()
+                }
+                Direction::Write => {
+                    opcode::Writev::new(descriptor, vectors, count).offset(offset).build()
+                }
+            };
+            let place = self.vacant.pop().unwrap_or_else(|| {
+                self.submitted.push(None);
+                self.submitted.len() - 1
+            });
+            self.submitted[place] = Some((request, tag));
+            // SAFETY: `submitted` keeps the vectors until completion, and `push` demands the rest.
+            unsafe { queue.push(&entry.user_data(place as u64)) }.expect("the queue has room");
+        }
+    }
+}
+
+fn enter(uring: &IoUring, wait_count: usize) {
+    while let Err(error) = uring.submit_and_wait(wait_count) {
+        if !matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ENOMEM)) {
+            // Returning or unwinding would free buffers that the kernel may still be using.
+            eprintln!("wsb-core: io_uring failed with requests in flight: {error}");
+            std::process::abort();
+        }
+    }
+}

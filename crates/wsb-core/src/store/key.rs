@@ -1,0 +1,113 @@
+//! The catalog's keys. They sort by inode, so a small file's record and data share a leaf.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::codec::Reader;
+
+pub(crate) type Value = Arc<[u8]>;
+
+/// The largest value. With the largest key, it fits in one node.
+pub(crate) const VALUE_BYTES_MAX: usize = 12 * 1024;
+const KIND_SHIFT: u32 = 56;
+pub(crate) const INDEX_MAX: u64 = (1 << KIND_SHIFT) - 1;
+
+/// What a key's value is. The first two belong to inode 0, the volume itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// The free map of a group, by device and group number.
+    FreeMap,
+    /// Marks an inode, by number, that recovery must delete or finish truncating.
+    Cleanup,
+    Inode,
+    /// A directory entry by name.
+    Entry,
+    /// A directory entry by readdir cookie.
+    Listing,
+    /// A chunk, by number, of an extended attribute, by name.
+    Xattr,
+    /// A symbolic link's target.
+    Target,
+    /// A page's map entry or one of its patches.
+    Page,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key {
+    pub inode: u64,
+    /// The kind in the top byte, and an index below it.
+    slot: u64,
+    pub name: Box<[u8]>,
+}
+
+/// A key that borrows its name. It sorts as [`Key`] does.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct KeyRef<'a> {
+    inode: u64,
+    slot: u64,
+    name: &'a [u8],
+}
+
+impl Key {
+    pub fn new(inode: u64, kind: Kind, index: u64) -> Self {
+        Self::named(inode, kind, index, &[])
+    }
+
+    /// The name has at most 255 bytes.
+    pub fn named(inode: u64, kind: Kind, index: u64, name: &[u8]) -> Self {
+        Self { inode, slot: ((kind as u64) << KIND_SHIFT) + index, name: name.into() }
+    }
+
+    /// The keys of one kind whose index is in a range, which may end just past [`INDEX_MAX`].
+    pub fn range(inode: u64, kind: Kind, indexes: Range<u64>) -> Range<Self> {
+        Self::new(inode, kind, indexes.start)..Self::new(inode, kind, indexes.end)
+    }
+
+    pub fn all_of(inode: u64, kind: Kind) -> Range<Self> {
+        Self::range(inode, kind, 0..INDEX_MAX + 1)
+    }
+
+    pub fn everything() -> Range<Self> {
+        Self::new(0, Kind::FreeMap, 0)..Self { inode: u64::MAX, slot: u64::MAX, name: [].into() }
+    }
+
+    /// `None` if no release has this kind.
+    pub fn kind(&self) -> Option<Kind> {
+        use Kind::*;
+        let kinds = [FreeMap, Cleanup, Inode, Entry, Listing, Xattr, Target, Page];
+        kinds.get((self.slot >> KIND_SHIFT) as usize).copied()
+    }
+
+    pub fn index(&self) -> u64 {
+        self.slot & INDEX_MAX
+    }
+
+    pub(super) fn borrowed(&self) -> KeyRef<'_> {
+        KeyRef { inode: self.inode, slot: self.slot, name: &self.name }
+    }
+}
+
+impl<'a> KeyRef<'a> {
+    pub const FIXED_BYTES: usize = 17;
+
+    pub fn encoded_bytes(self) -> usize {
+        Self::FIXED_BYTES + self.name.len()
+    }
+
+    pub fn encode(self, mut output: impl FnMut(&[u8])) {
+        let mut fixed = [self.name.len() as u8; Self::FIXED_BYTES];
+        fixed[..8].copy_from_slice(&self.inode.to_le_bytes());
+        fixed[8..16].copy_from_slice(&self.slot.to_le_bytes());
+        output(&fixed);
+        output(self.name);
+    }
+
+    pub fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let (inode, slot, name_bytes) = (reader.take()?, reader.take()?, reader.take::<u8>()?);
+        Some(Self { inode, slot, name: reader.bytes(name_bytes.into())? })
+    }
+
+    pub fn to_key(self) -> Key {
+        Key { inode: self.inode, slot: self.slot, name: self.name.into() }
+    }
+}

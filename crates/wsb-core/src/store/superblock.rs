@@ -1,0 +1,288 @@
+//! The superblock: a volume's identity, layout and latest checkpoint, copied to every device.
+//!
+//! Generation `g` goes to block `g % 2` of each device's first and last slot.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::log::LogPosition;
+use super::node::NodeRef;
+use super::transaction::Tally;
+use crate::device::{Device, Devices, foreign_content};
+use crate::error::{Error, Result};
+use crate::memory::BlockBuffer;
+use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, PAGE_BYTES, checksum};
+
+pub(super) const MAGIC: [u8; 8] = *b"WSBuffer";
+pub(super) const VERSION: u32 = 1;
+pub(super) const DEVICES_MAX: usize = 32;
+pub(super) const LABEL_BYTES: usize = 64;
+pub(super) const DEVICE_BYTES_MIN: u64 = 16 * MIB;
+pub(super) const DEVICE_BYTES_MAX: u64 = 1 << 50;
+pub(super) const LOG_SLOTS: Range<u64> = 8..2049;
+/// No count of inodes, commits or checkpoints gets here, so adding to one cannot overflow.
+pub(super) const COUNT_MAX: u64 = 1 << 55;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Superblock {
+    pub magic: [u8; 8],
+    pub version: u32,
+    /// Of the whole block, with this field zero.
+    pub checksum: u32,
+    /// A release must refuse a volume that has a bit it does not know. None is defined.
+    pub required_features: u64,
+    pub volume_id: [u8; 16],
+    pub label: [u8; LABEL_BYTES],
+    pub generation: u64,
+    /// Which device this copy is on.
+    pub device_number: u32,
+    pub device_count: u32,
+    pub log_device: u32,
+    /// 1 if the volume was closed, so the log holds nothing.
+    pub clean: u32,
+    /// The log takes this many slots after its device's first.
+    pub log_slots: u64,
+    /// Marks the commits that the current mount wrote.
+    pub log_nonce: u64,
+    /// Where replay starts.
+    pub log_start: LogPosition,
+    pub catalog: NodeRef,
+    /// The blocks that this checkpoint took and gave up, which its own free maps cannot list.
+    pub ledger: NodeRef,
+    pub catalog_blocks: u64,
+    pub tally: Tally,
+    pub next_inode: u64,
+    pub devices: [DeviceRecord; DEVICES_MAX],
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct DeviceRecord {
+    pub slots: u64,
+    /// How many bits are set in the device's free maps.
+    pub used_blocks: u64,
+    /// The group at which to start looking for free slots.
+    pub search_from: u64,
+    /// 0 for a device that takes any data. Other roles, such as a fast device, need a feature bit.
+    pub role: u64,
+}
+
+const _: () = assert!(size_of::<Superblock>() == 1296);
+
+impl Superblock {
+    pub fn members(&self) -> &[DeviceRecord] {
+        &self.devices[..self.device_count as usize]
+    }
+
+    /// The slots of a device that hold neither superblocks nor the log.
+    pub fn data_slots(&self, device: usize) -> Range<u64> {
+        let log_slots = if device == self.log_device as usize { self.log_slots } else { 0 };
+        1 + log_slots..self.devices[device].slots - 1
+    }
+
+    pub fn data_blocks(&self) -> u64 {
+        let slots = (0..self.members().len()).map(|device| self.data_slots(device));
+        slots.map(|slots| (slots.end - slots.start) * PAGE_BLOCKS as u64).sum()
+    }
+
+    /// Writes this generation to every device, durably.
+    pub fn write(&self, devices: &Devices) -> Result<()> {
+        let mut blocks = BlockBuffer::default();
+        for device_number in 0..self.device_count {
+            let start = blocks.len();
+            blocks.extend(Self { device_number, checksum: 0, ..*self }.as_bytes());
+            blocks.pad();
+            let sum = checksum(&blocks[start..]);
+            blocks[start..][CHECKSUM_FIELD].copy_from_slice(&sum.to_le_bytes());
+        }
+        devices.write(blocks.chunks(BLOCK_BYTES).enumerate().flat_map(|(device, block)| {
+            let place = |slot: u64| {
+                BlockAddress::new(device, slot * PAGE_BLOCKS as u64 + self.generation % 2)
+            };
+            [(place(0), block), (place(self.devices[device].slots - 1), block)]
+        }))?;
+        devices.flush_all()
+    }
+
+    /// `None` if the block holds no intact superblock.
+    fn decode(block: &mut [u8]) -> Option<Self> {
+        let (superblock, _) = Self::read_from_prefix(block).ok()?;
+        block[CHECKSUM_FIELD].fill(0);
+        (superblock.magic == MAGIC && superblock.checksum == checksum(block)).then_some(superblock)
+    }
+
+    fn validate(&self) -> Result<()> {
+        if self.version != VERSION || self.required_features != 0 {
+            return Err(too_new(self.version));
+        }
+        let sizes = DEVICE_BYTES_MIN / PAGE_BYTES as u64..=DEVICE_BYTES_MAX / PAGE_BYTES as u64;
+        let counts =
+            [self.generation, self.log_start.block, self.log_start.sequence, self.next_inode];
+        let totals = [self.catalog_blocks, self.tally.held_blocks as u64, self.tally.inodes as u64];
+        let sound = (1..=DEVICES_MAX as u32).contains(&self.device_count)
+            && self.device_number.max(self.log_device) < self.device_count
+            && LOG_SLOTS.contains(&self.log_slots)
+            && counts.iter().chain(&totals).all(|count| *count < COUNT_MAX)
+            && self.members().iter().enumerate().all(|(device, record)| {
+                sizes.contains(&record.slots)
+                    && !self.data_slots(device).is_empty()
+                    && record.used_blocks <= record.slots * PAGE_BLOCKS as u64
+            });
+        if sound { Ok(()) } else { Err(Error::damage("the superblock is malformed")) }
+    }
+}
+
+const CHECKSUM_FIELD: Range<usize> = 12..16;
+
+fn too_new(version: u32) -> Error {
+    let needs = if version == VERSION {
+        "features".to_owned()
+    } else {
+        format!("format version {version}")
+    };
+    let message =
+        format!("the volume uses {needs} that this release cannot read; it needs a newer WSBuffer");
+    Error::new(libc::ENOTSUP, message)
+}
+
+/// What a device holds.
+pub(super) enum Content {
+    /// The newest superblock, and whether both of its copies are intact.
+    Volume(Box<Superblock>, bool),
+    /// A volume with no intact superblock, and the version that it seems to have.
+    Unreadable(u32),
+    Foreign(&'static str),
+    Unknown,
+}
+
+pub(super) fn probe(device: &dyn Device) -> Result<Content> {
+    let read = |offset: u64, blocks: usize| {
+        let mut buffer = BlockBuffer::zeroed(blocks);
+        device.read(offset, &mut [std::io::IoSliceMut::new(&mut buffer)]).map(|()| buffer)
+    };
+    let slots = device.size_bytes() / PAGE_BYTES as u64;
+    let head_blocks = (device.size_bytes() / BLOCK_BYTES as u64).min(2) as usize;
+    if head_blocks == 0 {
+        return Ok(Content::Unknown);
+    }
+    let head = read(0, head_blocks);
+    let seeming = head.as_ref().ok().and_then(|head| Superblock::read_from_prefix(head).ok());
+    let seeming_version = seeming.filter(|(it, _)| it.magic == MAGIC).map(|(it, _)| it.version);
+    // Another system's format may have left our copies in the last slot alone.
+    if seeming_version.is_none()
+        && slots > 0
+        && let Some(content) = read(0, PAGE_BLOCKS).ok().and_then(|slot| foreign_content(&slot))
+    {
+        return Ok(Content::Foreign(content));
+    }
+    let decode_all = |mut blocks: BlockBuffer| -> Vec<_> {
+        blocks.chunks_mut(BLOCK_BYTES).filter_map(Superblock::decode).collect()
+    };
+    let (mut copies, failure) = match head {
+        Ok(head) => (decode_all(head), None),
+        Err(error) => (Vec::new(), Some(error)),
+    };
+    // A device may have grown since it was formatted.
+    let recorded = copies.first().and_then(|it| it.devices.get(it.device_number as usize));
+    let last_slot = recorded.map_or(slots, |record| record.slots.min(slots)).saturating_sub(1);
+    if last_slot > 0 {
+        let tail = read(last_slot * PAGE_BYTES as u64, 2).map(decode_all).unwrap_or_default();
+        let volume_id = copies.first().map(|copy| copy.volume_id);
+        copies.extend(tail.iter().filter(|copy| volume_id.is_none_or(|id| id == copy.volume_id)));
+    }
+    Ok(match (copies.iter().max_by_key(|copy| copy.generation), seeming_version, failure) {
+        (Some(newest), ..) => {
+            let is_whole =
+                copies.iter().filter(|copy| copy.generation == newest.generation).count() > 1;
+            Content::Volume(Box::new(*newest), is_whole)
+        }
+        (None, Some(version), _) => Content::Unreadable(version),
+        (None, None, Some(error)) => {
+            return Err(Error::new(libc::EIO, format!("read failed: {error}")));
+        }
+        (None, None, None) => Content::Unknown,
+    })
+}
+
+/// The devices of one volume, in their stored order.
+pub(super) struct Assembled {
+    pub devices: Vec<Arc<dyn Device>>,
+    pub superblock: Superblock,
+    /// Some copy of the superblock is older or damaged.
+    pub needs_repair: bool,
+}
+
+/// Checks that the devices are exactly those of one volume, and finds its newest superblock.
+pub(super) fn assemble(devices: Vec<Arc<dyn Device>>) -> Result<Assembled> {
+    let mut members = Vec::new();
+    for device in devices {
+        let (copy, is_whole) = identify(&*device).map_err(|error| error.about(device.name()))?;
+        members.push((device, copy, is_whole));
+    }
+    let (first, first_copy, _) =
+        members.first().ok_or_else(|| Error::invalid("no device was named"))?;
+    let newest = members.iter().map(|(_, copy, _)| *copy).max_by_key(|copy| copy.generation);
+    let superblock = newest.expect("there is a first member");
+    if let Some((device, ..)) =
+        members.iter().find(|(_, copy, _)| copy.volume_id != first_copy.volume_id)
+    {
+        return Err(Error::invalid(format!(
+            "{} and {} belong to different volumes",
+            first.name(),
+            device.name()
+        )));
+    }
+    members.sort_by_key(|(_, copy, _)| copy.device_number);
+    if let Some([(one, ..), (other, ..)]) =
+        members.array_windows().find(|[a, b]| a.1.device_number == b.1.device_number)
+    {
+        return Err(Error::invalid(format!(
+            "{} and {} are copies of one device",
+            one.name(),
+            other.name()
+        )));
+    }
+    if !members.iter().map(|(_, copy, _)| copy.device_number).eq(0..superblock.device_count) {
+        let (count, named) = (superblock.device_count, members.len());
+        let message =
+            format!("a device is missing: the volume has {count} devices, and {named} were named");
+        return Err(Error::new(libc::ENODEV, message));
+    }
+    for ((device, copy, _), record) in members.iter().zip(superblock.members()) {
+        // A crash can leave a device one generation behind. Every mount writes two.
+        if copy.generation + 1 < superblock.generation {
+            return Err(Error::invalid("stale: the volume was used without this device")
+                .about(device.name()));
+        }
+        let (has, needs) = (device.size_bytes(), record.slots * PAGE_BYTES as u64);
+        if has < needs {
+            let message = format!("truncated: it has {has} bytes, but the volume needs {needs}");
+            return Err(Error::invalid(message).about(device.name()));
+        }
+    }
+    let needs_repair = members
+        .iter()
+        .any(|(_, copy, is_whole)| !is_whole || copy.generation != superblock.generation);
+    Ok(Assembled {
+        devices: members.into_iter().map(|(device, ..)| device).collect(),
+        superblock,
+        needs_repair,
+    })
+}
+
+fn identify(device: &dyn Device) -> Result<(Superblock, bool)> {
+    match probe(device)? {
+        Content::Volume(copy, is_whole) => copy.validate().map(|()| (*copy, is_whole)),
+        Content::Unreadable(VERSION) => {
+            Err(Error::damage("every copy of the superblock is damaged"))
+        }
+        Content::Unreadable(version) => Err(too_new(version)),
+        Content::Foreign(content) => {
+            Err(Error::invalid(format!("not a WSBuffer volume: it holds {content}")))
+        }
+        Content::Unknown => Err(Error::invalid("not a WSBuffer volume")),
+    }
+}
