@@ -46,6 +46,12 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    /// The mode that is left after a change of owner, or a write by an unprivileged user who is
+    /// `in_group` or not.
+    pub fn unprivileged_mode(&self, in_group: bool) -> u16 {
+        without_set_id(self.mode, in_group)
+    }
+
     pub(crate) fn of(inode: &Inode) -> Self {
         let record = inode.attributes().record;
         Self {
@@ -170,13 +176,12 @@ impl Inodes {
         self.engine.store.check_writable()?;
         let mut change = Change::lock([inode])?;
         let mode = &mut change.record(inode).mode;
-        let cleared = *mode
-            & if *mode & GROUP_EXECUTE != 0 || !in_group { SET_UID | SET_GID } else { SET_UID };
-        *mode &= !cleared;
-        if cleared != 0 {
+        let before = std::mem::replace(mode, without_set_id(*mode, in_group));
+        let is_changed = *mode != before;
+        if is_changed {
             change.log(&self.engine)?;
         }
-        Ok(cleared != 0)
+        Ok(is_changed)
     }
 
     /// Removes file capabilities, which no change of content or owner may keep.
@@ -189,6 +194,11 @@ impl Inodes {
             outcome => outcome,
         }
     }
+}
+
+/// Set-gid without group execution makes no program, so members of the group may leave it.
+fn without_set_id(mode: u16, in_group: bool) -> u16 {
+    mode & !if mode & GROUP_EXECUTE != 0 || !in_group { SET_UID | SET_GID } else { SET_UID }
 }
 
 pub(crate) fn check_regular(inode: &Inode) -> Result<()> {
