@@ -1,0 +1,112 @@
+//! What each Linux release offers a FUSE daemon, and what the daemon asks of it.
+
+use std::str::FromStr;
+
+use fuser::{InitFlags, KernelConfig};
+
+/// The most that one read or write request carries.
+pub const REQUEST_BYTES_MAX: u32 = 1 << 20;
+/// Read-ahead, write-back and asynchronous requests that the kernel may have outstanding.
+const BACKGROUND_REQUESTS_MAX: u16 = 64;
+
+/// Capabilities that every release from 5.15 on offers.
+const BASE_CAPABILITIES: InitFlags = InitFlags::FUSE_EXPORT_SUPPORT
+    .union(InitFlags::FUSE_DONT_MASK)
+    .union(InitFlags::FUSE_POSIX_ACL)
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_DO_READDIRPLUS)
+    .union(InitFlags::FUSE_READDIRPLUS_AUTO)
+    .union(InitFlags::FUSE_PARALLEL_DIROPS)
+    .union(InitFlags::FUSE_CACHE_SYMLINKS)
+    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+    .union(InitFlags::FUSE_EXPLICIT_INVAL_DATA);
+
+/// Later capabilities, each with a release that is too old to offer it.
+const LATER_CAPABILITIES: [(InitFlags, Release); 2] = [
+    (InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP, Release(6, 5)),
+    (InitFlags::FUSE_HAS_SYNCFS, Release(7, 2)),
+];
+
+/// A Linux release. Some behaviour that matters has no capability flag, so only this tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release(u32, u32);
+
+/// What was agreed with the kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Features {
+    /// Writable handles bypass the page cache. Otherwise every handle writes through it.
+    pub direct_handles: bool,
+    /// Directories can be read without being opened.
+    pub skips_opendir: bool,
+}
+
+impl Release {
+    /// The oldest supported release.
+    pub const OLDEST: Self = Self(5, 15);
+
+    /// The running kernel's release.
+    pub fn running() -> Self {
+        rustix::system::uname().release().to_string_lossy().parse().unwrap_or(Self::OLDEST)
+    }
+
+    /// Whether `sync` and `syncfs` reach the daemon of a `fuseblk` mount.
+    pub fn passes_sync_on(self) -> bool {
+        self >= Self(6, 18)
+    }
+
+    /// Whether a direct write drops the pages that a racing read or fault has just cached.
+    fn invalidates_after_direct_write(self) -> bool {
+        self >= Self(6, 19)
+    }
+
+    /// Whether that also holds for a write that completes after its system call.
+    fn invalidates_after_asynchronous_write(self) -> bool {
+        self >= Self(7, 3)
+    }
+
+    /// Asks for every useful capability that both this release and the connection have.
+    pub fn negotiate(self, config: &mut KernelConfig) -> std::io::Result<Features> {
+        let later = LATER_CAPABILITIES.iter().filter(|(_, too_old)| self > *too_old);
+        let wanted = later.fold(BASE_CAPABILITIES, |flags, (flag, _)| flags | *flag);
+        let agreed = wanted & config.capabilities();
+        let refused = |what| std::io::Error::other(format!("FUSE refused the {what}"));
+        config.add_capabilities(agreed).map_err(|_| refused("capabilities it offered"))?;
+        config.set_max_write(REQUEST_BYTES_MAX).map_err(|_| refused("request size"))?;
+        config.set_max_background(BACKGROUND_REQUESTS_MAX).map_err(|_| refused("queue length"))?;
+
+        let direct_handles = agreed.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP)
+            && self.invalidates_after_direct_write();
+        if direct_handles && !self.invalidates_after_asynchronous_write() {
+            config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
+        }
+        let skips_opendir = agreed.contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
+        Ok(Features { direct_handles, skips_opendir })
+    }
+}
+
+impl FromStr for Release {
+    type Err = String;
+
+    /// Reads the first two numbers of a text such as `6.1.0-18-amd64`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut numbers = text.split(|letter: char| !letter.is_ascii_digit()).map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => Ok(Self(major, minor)),
+            _ => Err(format!("'{text}' is not a Linux release such as 5.15")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Release;
+
+    #[test]
+    fn releases_compare_by_number() {
+        let release = |text: &str| text.parse::<Release>().unwrap();
+        assert!(!release("6.8.0-45-generic").passes_sync_on());
+        assert!(release("6.18-rc1").passes_sync_on());
+        assert!(release("10.0").passes_sync_on());
+        assert!("6".parse::<Release>().is_err());
+    }
+}

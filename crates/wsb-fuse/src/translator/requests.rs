@@ -1,0 +1,328 @@
+//! Carries the translator's operations over fuser: unpacks each request and sends its reply.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::*;
+use wsb_core::{BLOCK_BYTES, FileType as NodeType, InodeId, Metadata, NewNode};
+
+use super::data::Position;
+use super::{Refusal, Result, Translator, convert};
+
+/// Every change passes through this kernel, so it may keep names and attributes for long.
+const CACHE_TIME: Duration = Duration::from_secs(24 * 60 * 60);
+/// Inode numbers are never reused.
+const GENERATION: Generation = Generation(0);
+/// Open files are found by their inode.
+const HANDLE: FileHandle = FileHandle(0);
+const NAME_BYTES_MAX: u32 = 255;
+
+/// The file system that fuser sees.
+pub struct Requests(pub Arc<Translator>);
+
+/// Sends `$reply` the outcome's error, or else evaluates `$send` with its value.
+macro_rules! answer {
+    ($reply:ident, $outcome:expr, $value:pat => $send:expr) => {
+        match $outcome {
+            Ok($value) => $send,
+            Err(error) => $reply.error(Refusal::from(error).into()),
+        }
+    };
+}
+
+fn id(inode: INodeNo) -> InodeId {
+    InodeId(inode.0)
+}
+
+fn position(inode: INodeNo, offset: u64) -> Position {
+    Position { id: id(inode), offset }
+}
+
+fn new_node(file_type: NodeType, mode: Mode, umask: Mode, owner: Owner) -> NewNode<'static> {
+    let Owner { uid, gid, .. } = owner;
+    NewNode { file_type, mode: mode.bits(), umask: umask.bits(), uid, gid, rdev: 0, target: &[] }
+}
+
+fn send_entry(reply: ReplyEntry, outcome: Result<Metadata>) {
+    answer!(reply, outcome, node => reply.entry(&CACHE_TIME, &convert::attributes(&node), GENERATION));
+}
+
+fn send_created(reply: ReplyCreate, outcome: Result<(Metadata, FopenFlags)>) {
+    answer!(reply, outcome, (file, flags) => {
+        reply.created(&CACHE_TIME, &convert::attributes(&file), GENERATION, HANDLE, flags);
+    });
+}
+
+/// A caller with no room asks for the size.
+fn send_xattr(reply: ReplyXattr, room_bytes: u32, outcome: Result<Vec<u8>>) {
+    answer!(reply, outcome, value => match room_bytes as usize {
+        0 => reply.size(value.len() as u32),
+        room_bytes if room_bytes < value.len() => reply.error(Errno::ERANGE),
+        _ => reply.data(&value),
+    });
+}
+
+// Each argument of a signature on a line of its own would triple this table.
+#[rustfmt::skip]
+impl Filesystem for Requests {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let features = self.0.kernel.negotiate(config)?;
+        self.0.features.get_or_init(|| features);
+        Ok(())
+    }
+
+    fn destroy(&self) {
+        // umount(8) waits for this. The daemon reports the outcome.
+        _ = self.0.close();
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let space = self.0.space();
+        let block_bytes = BLOCK_BYTES as u32;
+        let blocks = |bytes| bytes / u64::from(block_bytes);
+        let (total, free) = (blocks(space.total_bytes), blocks(space.available_bytes));
+        let (files, free_files) = (space.files + space.available_files, space.available_files);
+        reply.statfs(total, free, free, files, free_files, block_bytes, NAME_BYTES_MAX, block_bytes);
+    }
+
+    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
+        answer!(reply, self.0.sync_volume(), () => reply.ok());
+    }
+
+    // Names
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        match self.0.lookup(id(parent), name).transpose() {
+            Some(outcome) => send_entry(reply, outcome),
+            None => reply.entry(&CACHE_TIME, &convert::ABSENT, GENERATION),
+        }
+    }
+
+    fn forget(&self, _: &Request, inode: INodeNo, _lookups: u64) {
+        self.0.nameless.release(id(inode));
+    }
+
+    fn mknod(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, kind: FileType, mode: Mode,
+        umask: Mode, rdev: u32, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyEntry,
+    ) {
+        send_entry(reply, convert::node_type(kind).and_then(|file_type| {
+            let node = NewNode { rdev, ..new_node(file_type, mode, umask, owner) };
+            self.0.make(request.into(), id(parent), name, node)
+        }));
+    }
+
+    fn mkdir(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, mode: Mode, umask: Mode,
+        owner: Owner, _: &[SecurityContext<'_>], reply: ReplyEntry,
+    ) {
+        let node = new_node(NodeType::Directory, mode, umask, owner);
+        send_entry(reply, self.0.make(request.into(), id(parent), name, node));
+    }
+
+    fn symlink(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner,
+        _: &[SecurityContext<'_>], reply: ReplyEntry,
+    ) {
+        let node = new_node(NodeType::Symlink, Mode::from_bits_retain(0o777), Mode::empty(), owner);
+        let node = NewNode { target: target.as_os_str().as_bytes(), ..node };
+        send_entry(reply, self.0.make(request.into(), id(parent), name, node));
+    }
+
+    fn create(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, mode: Mode, umask: Mode,
+        flags: OpenFlags, _: bool, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyCreate,
+    ) {
+        let node = new_node(NodeType::File, mode, umask, owner);
+        send_created(reply, self.0.create(request.into(), id(parent), Some(name), node, flags));
+    }
+
+    fn tmpfile(
+        &self, request: &Request, parent: INodeNo, mode: Mode, umask: Mode, flags: OpenFlags,
+        _: bool, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyCreate,
+    ) {
+        let node = new_node(NodeType::File, mode, umask, owner);
+        send_created(reply, self.0.create(request.into(), id(parent), None, node, flags));
+    }
+
+    fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        send_entry(reply, self.0.link(id(inode), id(parent), name));
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let outcome = self.0.remove_name(|inodes| inodes.unlink(id(parent), name));
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let outcome = self.0.remove_name(|inodes| inodes.remove_dir(id(parent), name));
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn rename(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
+        flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+    ) {
+        let outcome = convert::rename_mode(flags)
+            .and_then(|mode| self.0.rename((id(parent), name), (id(new_parent), new_name), mode));
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
+        answer!(reply, self.0.read_link(id(inode)), target => reply.data(&target));
+    }
+
+    // Directories
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        if self.0.features().skips_opendir {
+            // The kernel stops asking, and caches listings.
+            reply.error(Errno::ENOSYS);
+        } else {
+            reply.opened(HANDLE, FopenFlags::empty());
+        }
+    }
+
+    fn readdir(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory,
+    ) {
+        let outcome = self.0.list(id(inode), cookie, |entry| {
+            let kind = convert::kind(entry.file_type);
+            reply.add(INodeNo(entry.id.0), entry.cookie, kind, &entry.name)
+        });
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn readdirplus(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, cookie: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
+        let outcome = self.0.list(id(inode), cookie, |entry| {
+            match self.0.volume.inodes().metadata(entry.id) {
+                Ok(node) => {
+                    let attributes = convert::attributes(&node);
+                    reply.add(entry.cookie, &entry.name, &CACHE_TIME, &attributes, GENERATION)
+                }
+                // A damaged inode is still listed; looking it up gives the error.
+                Err(_) => {
+                    let kind = convert::kind(entry.file_type);
+                    reply.add_without_attr(INodeNo(entry.id.0), entry.cookie, kind, &entry.name)
+                }
+            }
+        });
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(reply, self.0.volume.inodes().sync(id(inode)), () => reply.ok());
+    }
+
+    // Attributes
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let outcome = self.0.volume.inodes().metadata(id(inode));
+        answer!(reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+    }
+
+    fn statx(
+        &self, _: &Request, inode: INodeNo, _: Option<FileHandle>, _: StatxMask, reply: ReplyStatx,
+    ) {
+        answer!(reply, self.0.volume.inodes().metadata(id(inode)), node => {
+            let basic = StatxAttr::from(convert::attributes(&node));
+            reply.statx(&CACHE_TIME, &StatxAttr { btime: Some(node.created), ..basic });
+        });
+    }
+
+    fn setattr(
+        &self, request: &Request, inode: INodeNo, changes: SetAttr, _: Option<FileHandle>,
+        drops_set_id: bool, reply: ReplyAttr,
+    ) {
+        let outcome = self.0.set_attributes(request.into(), id(inode), &changes, drops_set_id);
+        answer!(reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+    }
+
+    fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        send_xattr(reply, room, self.0.get_xattr(id(inode), name));
+    }
+
+    fn listxattr(&self, request: &Request, inode: INodeNo, room: u32, reply: ReplyXattr) {
+        send_xattr(reply, room, self.0.list_xattrs(request.into(), id(inode)));
+    }
+
+    fn setxattr(
+        &self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: XattrFlags, _: u32,
+        drops_set_gid: bool, reply: ReplyEmpty,
+    ) {
+        let outcome = convert::xattr_mode(flags)
+            .and_then(|mode| self.0.set_xattr(id(inode), name, value, mode, drops_set_gid));
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn removexattr(&self, _: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        answer!(reply, self.0.remove_xattr(id(inode), name), () => reply.ok());
+    }
+
+    // Open files
+
+    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        answer!(reply, self.0.open(id(inode), flags), mode => reply.opened(HANDLE, mode));
+    }
+
+    fn release(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, flags: OpenFlags, _: Option<LockOwner>,
+        _: bool, reply: ReplyEmpty,
+    ) {
+        self.0.open_files.remove(id(inode), flags);
+        reply.ok();
+    }
+
+    fn read(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32, flags: OpenFlags,
+        lock_owner: Option<LockOwner>, reply: ReplyData,
+    ) {
+        // Only a read into the caller's own buffer names a lock owner.
+        self.0.read(position(inode, offset), size as usize, flags, lock_owner.is_none(), |outcome| {
+            answer!(reply, outcome, data => reply.data(data));
+        });
+    }
+
+    fn write(
+        &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, data: &[u8],
+        kind: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
+    ) {
+        let outcome = self.0.write(request.into(), position(inode, offset), data, kind, flags);
+        answer!(reply, outcome, written_bytes => reply.written(written_bytes as u32));
+    }
+
+    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, only_data: bool, reply: ReplyEmpty) {
+        answer!(reply, self.0.sync_file(id(inode), only_data), () => reply.ok());
+    }
+
+    fn fallocate(
+        &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, length: u64,
+        flags: FallocateFlags, reply: ReplyEmpty,
+    ) {
+        let outcome = convert::allocation(flags)
+            .and_then(|how| self.0.allocate(request.into(), position(inode, offset), length, how));
+        answer!(reply, outcome, () => reply.ok());
+    }
+
+    fn lseek(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, whence: Whence,
+        reply: ReplyLseek,
+    ) {
+        answer!(reply, self.0.seek(position(inode, offset), whence), found => reply.offset(found));
+    }
+
+    fn copy_file_range(
+        &self, request: &Request, source: INodeNo, _: FileHandle, source_offset: u64,
+        target: INodeNo, _: FileHandle, target_offset: u64, length: u64, _: CopyFileRangeFlags,
+        reply: ReplyCopyFileRange,
+    ) {
+        let (from, to) = (position(source, source_offset), position(target, target_offset));
+        answer!(reply, self.0.copy(request.into(), from, to, length), bytes => reply.copied(bytes));
+    }
+}

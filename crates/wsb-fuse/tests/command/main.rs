@@ -1,0 +1,14 @@
+//! Tests of the `wsb-fuse` command as people use it, on real mounts.
+//!
+//! A test that needs what the machine lacks says so and returns, unless `CI=true`.
+
+#[macro_use]
+mod harness;
+
+mod bad_input;
+mod coherence;
+mod kills;
+mod lifecycle;
+mod permissions;
+mod posix;
+mod round_trips;
