@@ -72,7 +72,8 @@ impl Engine {
         }
     }
 
-    pub(super) fn trim_to(&self, frames: usize, heap_bytes: usize) {
+    /// Returns whether the heap got down to its goal.
+    pub(super) fn trim_to(&self, frames: usize, heap_bytes: usize) -> bool {
         while self.pool.taken() > frames && self.evict_page() {}
         // Twice round, since the first may only clear reference marks.
         let mut inode_turns = if self.usage.heap_bytes() > heap_bytes {
@@ -86,9 +87,10 @@ impl Engine {
             (0..turns).for_each(|_| self.evict_inode());
             inode_turns -= turns;
             if !found_pages && turns == 0 {
-                break;
+                return false;
             }
         }
+        true
     }
 
     /// Frees empty index nodes, and forgets pages and inodes that are gone.

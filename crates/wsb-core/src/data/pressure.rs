@@ -62,8 +62,7 @@ impl Engine {
 
     /// Changed pages and inodes can be evicted only once they are committed.
     pub(super) fn shrink_heap_to(&self, heap_bytes: usize) -> Result<()> {
-        self.trim_to(self.limits.frames, heap_bytes);
-        if self.usage.heap_bytes() > heap_bytes {
+        if !self.trim_to(self.limits.frames, heap_bytes) {
             self.commit_all()?;
             self.trim_to(self.limits.frames, heap_bytes);
         }
