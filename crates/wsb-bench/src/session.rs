@@ -1,0 +1,199 @@
+//! Runs workloads on contenders, in alternating rounds, and collects the results.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::contender::{Contender, PEERS};
+use crate::figures::{Figures, Metric};
+use crate::process::check_interrupt;
+use crate::scratch::{self, Scratch};
+use crate::worker::{Job, Phase};
+use crate::workload::Workload;
+use crate::{machine, report};
+
+const ROUNDS: u32 = 3;
+/// Repeats guard against a stall in a short run. A long one has averaged its noise out.
+const ENOUGH_SECONDS: f64 = 6.0;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The contenders, separated by commas; `wsb-bench list` names them
+    #[arg(long, visible_alias = "contenders", value_name = "CONTENDER", value_delimiter = ',')]
+    pub on: Vec<Contender>,
+    /// How many times each contender runs; the best counts [default: 3, or until it has been
+    /// timed for 6 s]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Write results.json and SVG charts into this directory
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Take the contenders that are not run now from an earlier results.json
+    #[arg(long, value_name = "FILE")]
+    earlier: Option<PathBuf>,
+    /// Also print the engine's counters
+    #[arg(long)]
+    stats: bool,
+    #[command(flatten)]
+    scratch: scratch::Options,
+}
+
+/// A workload and those who run it.
+pub struct Heat {
+    pub workload: Workload,
+    pub contenders: Vec<Contender>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Results {
+    pub machine: machine::Description,
+    pub device: Option<String>,
+    pub workloads: Vec<Outcome>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub workload: String,
+    /// Why the workload has no entries.
+    pub failure: Option<String>,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub contender: String,
+    /// Whether the figures come from `--earlier`.
+    pub earlier: bool,
+    pub rounds: Vec<Figures>,
+}
+
+impl Results {
+    pub fn outcome(&self, workload: &str) -> Option<&Outcome> {
+        self.workloads.iter().find(|outcome| outcome.workload == workload)
+    }
+}
+
+impl Outcome {
+    pub fn value(&self, contender: &Contender, metric: Metric) -> Option<f64> {
+        let name = contender.to_string();
+        metric.over(&self.entries.iter().find(|entry| entry.contender == name)?.rounds)
+    }
+
+    pub fn best_peer(&self, metric: Metric) -> Option<(Contender, f64)> {
+        let peers =
+            PEERS.into_iter().filter_map(|peer| self.value(&peer, metric).map(|v| (peer, v)));
+        peers.reduce(|best, next| if metric.advantage(next.1, best.1) > 1.0 { next } else { best })
+    }
+}
+
+/// Runs the heats and prints each one's table. A failed heat does not stop the others.
+pub fn run(mut heats: Vec<Heat>, options: &Options) -> Result<Results> {
+    for heat in &mut heats {
+        if heat.contenders.contains(&Contender::Raw) && !heat.workload.plan().suits_raw_device() {
+            eprintln!("{}: left out raw, which needs aligned calls on one file", heat.workload);
+            heat.contenders.retain(|contender| *contender != Contender::Raw);
+        }
+    }
+    let mut contenders: Vec<&Contender> = Vec::new();
+    for contender in heats.iter().flat_map(|heat| &heat.contenders) {
+        if !contenders.contains(&contender) {
+            contender.check_installed()?;
+            contenders.push(contender);
+        }
+    }
+    let earlier = options.earlier.as_deref().map(report::load).transpose()?;
+    options.output.as_deref().map(report::make_directory).transpose()?;
+    let needs_device = contenders.iter().any(|each| !matches!(each, Contender::Directory(_)));
+    let scratch = needs_device.then(|| Scratch::new(&options.scratch)).transpose()?;
+
+    let runs: usize = heats.iter().map(|heat| heat.contenders.len()).sum();
+    let progress = report::progress(runs as u64 * u64::from(options.rounds.unwrap_or(ROUNDS)));
+    let mut workloads = Vec::new();
+    for heat in &heats {
+        let mut outcome = Outcome { workload: heat.workload.to_string(), ..Outcome::default() };
+        match run_heat(heat, options.rounds, scratch.as_ref(), &progress) {
+            Ok(entries) => outcome.entries = entries,
+            Err(error) => outcome.failure = Some(format!("{error:#}")),
+        }
+        check_interrupt()?;
+        if let Some(earlier) = earlier.as_ref().and_then(|all| all.outcome(&outcome.workload)) {
+            let ran =
+                |entry: &Entry| heat.contenders.iter().any(|c| c.to_string() == entry.contender);
+            let others = earlier.entries.iter().filter(|entry| !ran(entry));
+            outcome.entries.extend(others.map(|entry| Entry { earlier: true, ..entry.clone() }));
+        }
+        progress.suspend(|| report::say(report::outcome(&outcome, options.stats)))?;
+        workloads.push(outcome);
+    }
+    let device = scratch.map(|scratch| scratch.description);
+    Ok(Results { machine: machine::describe()?, device, workloads })
+}
+
+fn run_heat(
+    heat: &Heat,
+    rounds: Option<u32>,
+    scratch: Option<&Scratch>,
+    progress: &indicatif::ProgressBar,
+) -> Result<Vec<Entry>> {
+    let entry = |contender: &Contender| Entry {
+        contender: contender.to_string(),
+        earlier: false,
+        rounds: Vec::new(),
+    };
+    let mut entries: Vec<Entry> = heat.contenders.iter().map(entry).collect();
+    for round in 1..=rounds.unwrap_or(ROUNDS) {
+        for (contender, entry) in heat.contenders.iter().zip(&mut entries) {
+            progress.set_message(format!("{} on {contender}, round {round}", heat.workload));
+            let seconds: f64 = entry.rounds.iter().map(|run| run.seconds).sum();
+            if rounds.is_some() || seconds < ENOUGH_SECONDS {
+                let figures = run_once(heat.workload, contender, scratch);
+                entry.rounds.push(figures.with_context(|| contender.to_string())?);
+            }
+            progress.inc(1);
+        }
+    }
+    Ok(entries)
+}
+
+/// Formats, sets up, measures and verifies, with a remount between one phase and the next.
+fn run_once(
+    workload: Workload,
+    contender: &Contender,
+    scratch: Option<&Scratch>,
+) -> Result<Figures> {
+    let directory;
+    let place = if let Contender::Directory(parent) = contender {
+        directory = tempfile::TempDir::with_prefix_in("wsb-bench-", parent)?;
+        directory.path()
+    } else {
+        let scratch = scratch.context("there is no device")?;
+        contender.format(scratch)?;
+        &scratch.path
+    };
+    let payload_seed = fastrand::u64(..);
+    let run_phase = |phase: Phase| -> Result<Option<Figures>> {
+        let mounted = contender.mount(place, workload.memory_bytes())?;
+        let job = Job {
+            workload: workload.to_string(),
+            phase,
+            access: mounted.access,
+            payload_seed,
+            root: mounted.root.clone(),
+            device: place.into(),
+        };
+        let mut figures = job.delegate().with_context(|| format!("{phase:?} phase"))?;
+        if let Some(figures) = &mut figures
+            && let Some((peak_bytes, stats)) = mounted.daemon_figures()?
+        {
+            figures.peak_memory_bytes += peak_bytes;
+            figures.engine = Some(stats);
+        }
+        mounted.unmount()?;
+        Ok(figures)
+    };
+    run_phase(Phase::Setup)?;
+    let figures = run_phase(Phase::Measure)?.context("the worker measured nothing")?;
+    run_phase(Phase::Verify)?;
+    Ok(figures)
+}
