@@ -7,7 +7,7 @@
 //!
 //! | Layer               | Job                                                            |
 //! |---------------------|----------------------------------------------------------------|
-//! | `api`               | volumes, paths, open files, the offline check                  |
+//! | `api`               | volumes, paths, open files, the offline check, salvage         |
 //! | `namespace`         | directories, links, attributes                                 |
 //! | `data`              | scrap pages, OTflush, commits, the read cache                  |
 //! | `store`             | superblocks, log, catalog, allocator, checkpoints, recovery    |
@@ -28,7 +28,7 @@ mod store;
 mod sxarray;
 mod units;
 
-pub use api::{CheckReport, File, OpenOptions, Volume};
+pub use api::{CheckReport, File, OpenOptions, SalvageReport, Volume};
 #[cfg(feature = "simulator")]
 pub use data::Step;
 pub use data::{Allocate, FileType};

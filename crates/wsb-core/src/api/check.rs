@@ -16,7 +16,7 @@ use crate::options::Options;
 use crate::store::{BlockCensus, Key, Kind, Store, Tally};
 use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, bits, page_start};
 
-const MEMORY_BYTES: u64 = 512 * MIB;
+pub(super) const MEMORY_BYTES: u64 = 512 * MIB;
 /// Data blocks are read this many at a time.
 const VERIFY_BATCH_BLOCKS: usize = 1024;
 const PROBLEMS_MAX: usize = 1000;

@@ -1,10 +1,12 @@
-//! The public API: volumes, paths and open files, and the offline check.
+//! The public API: volumes, paths and open files, the offline check, and salvage.
 
 mod check;
 mod file;
 mod paths;
+mod salvage;
 mod volume;
 
 pub use check::CheckReport;
 pub use file::{File, OpenOptions};
+pub use salvage::SalvageReport;
 pub use volume::Volume;

@@ -59,7 +59,7 @@ pub(super) struct Unrecorded {
 
 impl PageMap {
     /// The map of a page as the catalog has it.
-    pub(super) fn load(catalog: &Catalog, inode: u64, page: u64) -> Result<Self> {
+    pub fn load(catalog: &Catalog, inode: u64, page: u64) -> Result<Self> {
         let stored = StoredPages::new(catalog, inode, page..page + 1).next().transpose()?;
         Ok(stored.map(|(_, map)| map).unwrap_or_default())
     }
@@ -91,6 +91,11 @@ impl PageMap {
 
     pub(super) fn patch(&self, block: usize) -> Option<&Patch> {
         self.patches.get(block)
+    }
+
+    /// Lays a block's patch, if it has one, over the block's bytes.
+    pub fn apply_patch(&self, block: usize, bytes: &mut [u8]) {
+        self.patch(block).iter().for_each(|patch| patch.overlay(0, bytes));
     }
 
     pub(super) fn is_recorded(&self) -> bool {

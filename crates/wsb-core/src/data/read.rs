@@ -159,9 +159,7 @@ impl Engine {
         for block in
             bits(uncached).filter(|block| map.block(*block).as_ref() == fetch.stored.get(*block))
         {
-            map.patch(block)
-                .iter()
-                .for_each(|patch| patch.overlay(0, fetch.frames.block_mut(block)));
+            map.apply_patch(block, fetch.frames.block_mut(block));
             current |= 1 << block;
         }
         page.cache

@@ -17,6 +17,7 @@ mod log;
 mod merge;
 mod node;
 mod recovery;
+mod remains;
 mod space;
 mod superblock;
 mod transaction;
@@ -76,6 +77,8 @@ pub(crate) struct Store {
     /// Why changes are refused: the volume is read-only, closed or has failed.
     refusal: OnceLock<Error>,
     failure: OnceLock<Error>,
+    /// What a store that was opened for salvage has had to do without.
+    pub losses: Arc<Mutex<Vec<Error>>>,
     log_commits: AtomicU64,
     log_bytes: AtomicU64,
     checkpoints: AtomicU64,

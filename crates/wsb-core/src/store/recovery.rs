@@ -34,6 +34,8 @@ const COMMIT_BYTES_MAX: usize = 1 << 20;
 pub(crate) enum Access {
     ReadWrite,
     ReadOnly,
+    /// Read-only, and makes do with damage. Only the catalog and the devices may be used.
+    Salvage,
 }
 
 impl Store {
@@ -47,6 +49,9 @@ impl Store {
         let unopenable = |error: Error| {
             if error.errno() == libc::EIO { error.with_errno(libc::EUCLEAN) } else { error }
         };
+        if access == Access::Salvage {
+            return Self::open_remains(devices, memory_bytes).map_err(unopenable);
+        }
         let assembled = assemble(devices).map_err(unopenable)?;
         let devices = Arc::new(Devices::new(assembled.devices, io_uring));
         // What a killed process wrote is visible, but may not be durable yet.
@@ -96,6 +101,7 @@ impl Store {
             next_inode: superblock.next_inode.into(),
             refusal: OnceLock::new(),
             failure: OnceLock::new(),
+            losses: Arc::default(),
             log_commits: 0.into(),
             log_bytes: 0.into(),
             checkpoints: 0.into(),

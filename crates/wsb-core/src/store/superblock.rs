@@ -2,6 +2,7 @@
 //!
 //! Generation `g` goes to block `g % 2` of each device's first and last slot.
 
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -114,7 +115,7 @@ impl Superblock {
         (superblock.magic == MAGIC && superblock.checksum == checksum(block)).then_some(superblock)
     }
 
-    fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         if self.version != VERSION || self.required_features != 0 {
             return Err(too_new(self.version));
         }
@@ -158,54 +159,63 @@ pub(super) enum Content {
     Unknown,
 }
 
-pub(super) fn probe(device: &dyn Device) -> Result<Content> {
-    let read = |offset: u64, blocks: usize| {
-        let mut buffer = BlockBuffer::zeroed(blocks);
-        device.read(offset, &mut [std::io::IoSliceMut::new(&mut buffer)]).map(|()| buffer)
-    };
-    let slots = device.size_bytes() / PAGE_BYTES as u64;
-    let head_blocks = (device.size_bytes() / BLOCK_BYTES as u64).min(2) as usize;
-    if head_blocks == 0 {
-        return Ok(Content::Unknown);
-    }
-    let head = read(0, head_blocks);
-    let seeming = head.as_ref().ok().and_then(|head| Superblock::read_from_prefix(head).ok());
-    let seeming_version = seeming.filter(|(it, _)| it.magic == MAGIC).map(|(it, _)| it.version);
-    // Another system's format may have left our copies in the last slot alone.
-    if seeming_version.is_none()
-        && slots > 0
-        && let Some(content) = read(0, PAGE_BLOCKS).ok().and_then(|slot| foreign_content(&slot))
-    {
-        return Ok(Content::Foreign(content));
-    }
-    let decode_all = |mut blocks: BlockBuffer| -> Vec<_> {
+fn read_blocks(device: &dyn Device, slot: u64, blocks: usize) -> io::Result<BlockBuffer> {
+    let mut buffer = BlockBuffer::zeroed(blocks);
+    device.read(slot * PAGE_BYTES as u64, &mut [IoSliceMut::new(&mut buffer)]).map(|()| buffer)
+}
+
+/// The copies on a device that have their checksum, of either generation. They are not validated.
+pub(super) fn intact_copies(device: &dyn Device) -> Vec<Superblock> {
+    let copies_in = |slot: u64| -> Vec<_> {
+        let mut blocks = read_blocks(device, slot, 2).unwrap_or_default();
         blocks.chunks_mut(BLOCK_BYTES).filter_map(Superblock::decode).collect()
     };
-    let (mut copies, failure) = match head {
-        Ok(head) => (decode_all(head), None),
-        Err(error) => (Vec::new(), Some(error)),
-    };
+    let slots = device.size_bytes() / PAGE_BYTES as u64;
+    let mut copies =
+        if device.size_bytes() < 2 * BLOCK_BYTES as u64 { vec![] } else { copies_in(0) };
     // A device may have grown since it was formatted.
     let recorded = copies.first().and_then(|it| it.devices.get(it.device_number as usize));
     let last_slot = recorded.map_or(slots, |record| record.slots.min(slots)).saturating_sub(1);
     if last_slot > 0 {
-        let tail = read(last_slot * PAGE_BYTES as u64, 2).map(decode_all).unwrap_or_default();
         let volume_id = copies.first().map(|copy| copy.volume_id);
-        copies.extend(tail.iter().filter(|copy| volume_id.is_none_or(|id| id == copy.volume_id)));
+        let is_ours = |copy: &Superblock| volume_id.is_none_or(|id| id == copy.volume_id);
+        copies.extend(copies_in(last_slot).into_iter().filter(is_ours));
     }
-    Ok(match (copies.iter().max_by_key(|copy| copy.generation), seeming_version, failure) {
+    copies
+}
+
+pub(super) fn probe(device: &dyn Device) -> Result<Content> {
+    if device.size_bytes() < BLOCK_BYTES as u64 {
+        return Ok(Content::Unknown);
+    }
+    let head = read_blocks(device, 0, 1);
+    let seeming = head.as_ref().ok().and_then(|head| Superblock::read_from_prefix(head).ok());
+    let seeming_version = seeming.filter(|(it, _)| it.magic == MAGIC).map(|(it, _)| it.version);
+    // Another system's format may have left our copies in the last slot alone.
+    if seeming_version.is_none()
+        && device.size_bytes() >= PAGE_BYTES as u64
+        && let Ok(slot) = read_blocks(device, 0, PAGE_BLOCKS)
+        && let Some(content) = foreign_content(&slot)
+    {
+        return Ok(Content::Foreign(content));
+    }
+    let copies = intact_copies(device);
+    Ok(match (copies.iter().max_by_key(|copy| copy.generation), seeming_version, head) {
         (Some(newest), ..) => {
             let is_whole =
                 copies.iter().filter(|copy| copy.generation == newest.generation).count() > 1;
             Content::Volume(Box::new(*newest), is_whole)
         }
         (None, Some(version), _) => Content::Unreadable(version),
-        (None, None, Some(error)) => {
+        (None, None, Err(error)) => {
             return Err(Error::new(libc::EIO, format!("read failed: {error}")));
         }
-        (None, None, None) => Content::Unknown,
+        (None, None, Ok(_)) => Content::Unknown,
     })
 }
+
+/// A device, and the newest superblock on it.
+pub(super) type Member = (Arc<dyn Device>, Superblock);
 
 /// The devices of one volume, in their stored order.
 pub(super) struct Assembled {
@@ -217,64 +227,61 @@ pub(super) struct Assembled {
 
 /// Checks that the devices are exactly those of one volume, and finds its newest superblock.
 pub(super) fn assemble(devices: Vec<Arc<dyn Device>>) -> Result<Assembled> {
-    let mut members = Vec::new();
+    let (mut members, mut needs_repair) = (Vec::new(), false);
     for device in devices {
-        let (copy, is_whole) = identify(&*device).map_err(|error| error.about(device.name()))?;
-        members.push((device, copy, is_whole));
+        let (copy, is_whole) = identify(&*device)?;
+        members.push((device, copy));
+        needs_repair |= !is_whole;
     }
-    let (first, first_copy, _) =
-        members.first().ok_or_else(|| Error::invalid("no device was named"))?;
-    let newest = members.iter().map(|(_, copy, _)| *copy).max_by_key(|copy| copy.generation);
-    let superblock = newest.expect("there is a first member");
-    if let Some((device, ..)) =
-        members.iter().find(|(_, copy, _)| copy.volume_id != first_copy.volume_id)
-    {
-        return Err(Error::invalid(format!(
-            "{} and {} belong to different volumes",
-            first.name(),
-            device.name()
-        )));
-    }
-    members.sort_by_key(|(_, copy, _)| copy.device_number);
-    if let Some([(one, ..), (other, ..)]) =
-        members.array_windows().find(|[a, b]| a.1.device_number == b.1.device_number)
-    {
-        return Err(Error::invalid(format!(
-            "{} and {} are copies of one device",
-            one.name(),
-            other.name()
-        )));
-    }
-    if !members.iter().map(|(_, copy, _)| copy.device_number).eq(0..superblock.device_count) {
+    let superblock = sort_members(&mut members)?;
+    if !members.iter().map(|(_, copy)| copy.device_number).eq(0..superblock.device_count) {
         let (count, named) = (superblock.device_count, members.len());
         let message =
             format!("a device is missing: the volume has {count} devices, and {named} were named");
         return Err(Error::new(libc::ENODEV, message));
     }
-    for ((device, copy, _), record) in members.iter().zip(superblock.members()) {
-        // A crash can leave a device one generation behind. Every mount writes two.
-        if copy.generation + 1 < superblock.generation {
-            return Err(Error::invalid("stale: the volume was used without this device")
-                .about(device.name()));
-        }
-        let (has, needs) = (device.size_bytes(), record.slots * PAGE_BYTES as u64);
-        if has < needs {
-            let message = format!("truncated: it has {has} bytes, but the volume needs {needs}");
-            return Err(Error::invalid(message).about(device.name()));
-        }
-    }
-    let needs_repair = members
-        .iter()
-        .any(|(_, copy, is_whole)| !is_whole || copy.generation != superblock.generation);
-    Ok(Assembled {
-        devices: members.into_iter().map(|(device, ..)| device).collect(),
-        superblock,
-        needs_repair,
-    })
+    members.iter().try_for_each(|member| check_member(member, &superblock))?;
+    needs_repair |= members.iter().any(|(_, copy)| copy.generation != superblock.generation);
+    let devices = members.into_iter().map(|(device, _)| device).collect();
+    Ok(Assembled { devices, superblock, needs_repair })
 }
 
-fn identify(device: &dyn Device) -> Result<(Superblock, bool)> {
-    match probe(device)? {
+/// Puts distinct devices of one volume in their stored order, and returns their newest superblock.
+pub(super) fn sort_members(members: &mut [Member]) -> Result<Superblock> {
+    let refuse_pair =
+        |members: &[Member], fault: &str, is_bad: fn(&Superblock, &Superblock) -> bool| {
+            match members.array_windows().find(|[one, other]| is_bad(&one.1, &other.1)) {
+                Some([(one, _), (other, _)]) => {
+                    Err(Error::invalid(format!("{} and {} {fault}", one.name(), other.name())))
+                }
+                None => Ok(()),
+            }
+        };
+    refuse_pair(members, "belong to different volumes", |a, b| a.volume_id != b.volume_id)?;
+    members.sort_by_key(|(_, copy)| copy.device_number);
+    refuse_pair(members, "are copies of one device", |a, b| a.device_number == b.device_number)?;
+    let newest = members.iter().map(|(_, copy)| *copy).max_by_key(|copy| copy.generation);
+    newest.ok_or_else(|| Error::invalid("no device was named"))
+}
+
+/// Fails if a device lacks something that the `newest` superblock expects of it.
+pub(super) fn check_member((device, copy): &Member, newest: &Superblock) -> Result<()> {
+    let has = device.size_bytes();
+    let needs = newest.devices[copy.device_number as usize].slots.saturating_mul(PAGE_BYTES as u64);
+    // A crash can leave a device one generation behind. Every mount writes two.
+    let fault = if copy.generation + 1 < newest.generation {
+        "stale: the volume was used without this device".to_owned()
+    } else if has < needs {
+        format!("truncated: it has {has} bytes, but the volume needs {needs}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault).about(device.name()))
+}
+
+/// A device's newest superblock, and whether both of its copies are intact.
+pub(super) fn identify(device: &dyn Device) -> Result<(Superblock, bool)> {
+    let identified = probe(device).and_then(|content| match content {
         Content::Volume(copy, is_whole) => copy.validate().map(|()| (*copy, is_whole)),
         Content::Unreadable(VERSION) => {
             Err(Error::damage("every copy of the superblock is damaged"))
@@ -284,5 +291,6 @@ fn identify(device: &dyn Device) -> Result<(Superblock, bool)> {
             Err(Error::invalid(format!("not a WSBuffer volume: it holds {content}")))
         }
         Content::Unknown => Err(Error::invalid("not a WSBuffer volume")),
-    }
+    });
+    identified.map_err(|error| error.about(device.name()))
 }
