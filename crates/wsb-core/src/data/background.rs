@@ -123,6 +123,7 @@ impl Engine {
     }
 
     fn tick(&self, schedule: &mut Schedule) -> Result<()> {
+        self.pool.warm();
         self.tidy_indexes();
         if self.store.check_writable().is_err() {
             return Ok(());

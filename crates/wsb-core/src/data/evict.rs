@@ -65,6 +65,9 @@ impl Clocks {
 impl Engine {
     /// Evicts until memory is within its limits, or nothing more can go. The caller holds no page.
     pub fn trim(&self) {
+        if self.pool.wants_warming() {
+            self.work.raise();
+        }
         if self.pool.taken() > self.limits.frames
             || self.usage.heap_bytes() > self.limits.heap_bytes
         {

@@ -81,7 +81,7 @@ pub(crate) struct Engine {
     lanes: Lanes,
     merges: MergeQueue,
     clocks: Clocks,
-    /// Raised when memory is getting short.
+    /// Raised when memory is getting short, or the pool is growing.
     work: Signal,
     stopping: AtomicBool,
     counters: Counters,

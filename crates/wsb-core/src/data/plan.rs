@@ -34,6 +34,8 @@ pub(super) struct Policy {
 impl Policy {
     /// A writer submits the pages that it filled.
     pub const STREAM: Self = Self { fill: Fill::Never, log_only: false, keep_clean: false };
+    /// The same in a file of modest size, which is likely to be read soon.
+    pub const SHORT_STREAM: Self = Self { keep_clean: true, ..Self::STREAM };
     /// A writer found the dirty budget spent.
     pub const WRITER: Self = Self::STREAM;
     /// The background keeps ahead of the writers.

@@ -17,6 +17,8 @@ use crate::units::{PAGE_BYTES, blocks_touched, page_start, pages_touched, range_
 
 /// Full pages are submitted this many at a time, which makes one request of the largest size.
 const PAGES_PER_SUBMIT: usize = 4;
+/// Full pages stay in the read cache until their file is larger than this.
+const SHORT_STREAM_BYTES_MAX: u64 = 16 << 20;
 
 /// The end of a byte range that a file can have.
 pub(super) fn checked_end(offset: u64, len: u64) -> Result<u64> {
@@ -153,7 +155,9 @@ impl Engine {
     }
 
     fn submit_full(&self, inode: &Arc<Inode>, pages: &[u64]) -> Result<()> {
-        let mut flusher = Flusher::new(self, Policy::STREAM);
+        let is_short = inode.size() <= SHORT_STREAM_BYTES_MAX;
+        let mut flusher =
+            Flusher::new(self, if is_short { Policy::SHORT_STREAM } else { Policy::STREAM });
         pages.iter().try_for_each(|index| flusher.add(inode, *index))?;
         flusher.submit()
     }

@@ -9,14 +9,14 @@
 use std::alloc::{Layout, handle_alloc_error};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use crate::sharded::Sharded;
-use crate::units::{ALL_BLOCKS, BLOCK_BYTES, PAGE_BLOCKS, bits};
+use crate::units::{ALL_BLOCKS, BLOCK_BYTES, PAGE_BLOCKS, PAGE_BYTES, bits};
 
 /// The number of a frame in its pool.
 pub(super) type Frame = u32;
@@ -26,11 +26,15 @@ pub(super) const SLAB_FRAMES: u32 = 8192;
 const SLAB_BYTES: usize = SLAB_FRAMES as usize * BLOCK_BYTES;
 /// Each thread may overshoot the budget by one request; this allows for many thousands of them.
 const SPARE_SLABS: usize = 2048;
+/// A growing pool has up to this many zones faulted in ahead of it, and never more than it uses.
+const WARM_ZONES: usize = 64;
+const HUGE_PAGE_ZONES: usize = 8;
 
 pub(crate) struct Pool {
     slabs: Box<[AtomicPtr<u8>]>,
     budget_frames: usize,
     taken: CachePadded<AtomicUsize>,
+    wants_warming: AtomicBool,
     zones: CachePadded<Mutex<Zones>>,
     batches: Sharded<Mutex<Batch>>,
 }
@@ -49,6 +53,8 @@ struct Zones {
     empty: Vec<u32>,
     /// Zones that had only some frames free when they were listed.
     partial: Vec<u32>,
+    /// The zones below this one have been faulted in.
+    warm_end: usize,
 }
 
 #[derive(Default)]
@@ -64,6 +70,7 @@ impl Pool {
             slabs: (0..slabs).map(|_| AtomicPtr::default()).collect(),
             budget_frames,
             taken: CachePadded::default(),
+            wants_warming: AtomicBool::new(false),
             zones: CachePadded::default(),
             batches: Sharded::default(),
         }
@@ -81,7 +88,37 @@ impl Pool {
 
     /// The frames that have ever been used, and so are resident.
     pub fn resident(&self) -> usize {
-        self.zones.lock().all.len() * PAGE_BLOCKS
+        let zones = self.zones.lock();
+        zones.all.len().max(zones.warm_end) * PAGE_BLOCKS
+    }
+
+    /// Whether the pool is growing, so that another thread should call [`Pool::warm`].
+    pub fn wants_warming(&self) -> bool {
+        self.wants_warming.load(Relaxed)
+    }
+
+    /// Faults in the zones that will be used next. Zeroing them costs as much as filling them, and
+    /// this takes it off the callers' path.
+    pub fn warm(&self) {
+        while self.wants_warming() {
+            let mut zones = self.zones.lock();
+            let first = zones.warm_end.max(zones.all.len()).next_multiple_of(HUGE_PAGE_ZONES);
+            if first + HUGE_PAGE_ZONES > self.warm_goal(&zones) {
+                return self.wants_warming.store(false, Relaxed);
+            }
+            zones.warm_end = first + HUGE_PAGE_ZONES;
+            self.map_zone(first as u32);
+            drop(zones);
+            let (start, bytes) =
+                (self.address(first as u32 * ZONE_FRAMES), HUGE_PAGE_ZONES * PAGE_BYTES);
+            // SAFETY: the range lies in one slab, and faulting it in does not change its content.
+            let _ = unsafe { madvise(start.cast(), bytes, Advice::LinuxPopulateWrite) };
+        }
+    }
+
+    fn warm_goal(&self, zones: &Zones) -> usize {
+        let used = zones.all.len();
+        (used + used.min(WARM_ZONES)).min(self.budget_frames / PAGE_BLOCKS)
     }
 
     /// The first byte of a frame that this pool handed out.
@@ -112,7 +149,7 @@ impl Pool {
     /// Takes back the frames in the places that `mask` names.
     pub(super) fn release(&self, frames: &[Frame; PAGE_BLOCKS], mask: u64) {
         let mut zones = self.zones.lock();
-        let Zones { all, empty, partial } = &mut *zones;
+        let Zones { all, empty, partial, .. } = &mut *zones;
         for frame in bits(mask).map(|block| frames[block]) {
             let zone = &mut all[(frame / ZONE_FRAMES) as usize];
             zone.free |= 1 << (frame % ZONE_FRAMES);
@@ -157,13 +194,21 @@ impl Pool {
     }
 
     fn grow(&self, zones: &mut Zones) -> u32 {
-        let number = zones.all.len() as u32;
-        let first_frame = number * ZONE_FRAMES;
-        if first_frame.is_multiple_of(SLAB_FRAMES) {
-            self.slabs[(first_frame / SLAB_FRAMES) as usize].store(map_slab(), Relaxed);
-        }
+        let number = zones.all.len();
+        self.map_zone(number as u32);
         zones.all.push(Zone { free: ALL_BLOCKS, in_partial: false });
-        number
+        if zones.warm_end.max(number) + 2 * HUGE_PAGE_ZONES <= self.warm_goal(zones) {
+            self.wants_warming.store(true, Relaxed);
+        }
+        number as u32
+    }
+
+    /// The caller holds the zones lock.
+    fn map_zone(&self, zone: u32) {
+        let slab = &self.slabs[(zone * ZONE_FRAMES / SLAB_FRAMES) as usize];
+        if slab.load(Relaxed).is_null() {
+            slab.store(map_slab(), Relaxed);
+        }
     }
 }
 
