@@ -33,7 +33,7 @@ pub use api::{CheckReport, File, OpenOptions, SalvageReport, Volume};
 pub use data::Step;
 pub use data::{Allocate, FileType};
 #[cfg(feature = "simulator")]
-pub use device::Device;
+pub use device::{Device, simulator};
 pub use error::{Error, Result};
 pub use namespace::{
     DirEntry, InodeId, Inodes, Metadata, NewNode, Pin, ReadDir, RenameMode, SetAttributes, SetTime,

@@ -5,6 +5,8 @@ mod queue;
 mod request;
 mod set;
 mod signature;
+#[cfg(feature = "simulator")]
+pub mod simulator;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
