@@ -174,9 +174,10 @@ impl Engine {
         let mut attributes = inode.attributes();
         let ends_truncate = ends_commit && std::mem::take(&mut attributes.truncating);
         let grows = inode.file_type == FileType::File && batch.size > attributes.record.size;
-        if (grows || ends_truncate || attributes.unlogged || !batch.transaction.is_empty())
-            && !attributes.deleted
-        {
+        // A deleted inode must not come back. But while it has pages its removal is still to come,
+        // and will release only what the catalog has of them.
+        let has_news = grows || ends_truncate || attributes.unlogged;
+        if !batch.transaction.is_empty() || has_news && !attributes.deleted {
             let record = &mut attributes.record;
             if grows {
                 record.size = batch.size;
