@@ -1,0 +1,10 @@
+//! Holds the engine to its promises, through its public API and on simulated devices.
+//! `docs/testing.md` says what each module proves.
+
+mod concurrency;
+mod crashes;
+mod faults;
+mod full_volumes;
+mod harness;
+mod reference;
+mod self_checks;
