@@ -54,7 +54,7 @@ fn draw_bars(
         let (end, middle) = (x(bar.length), y(row));
         area.draw(&Rectangle::new([(left, middle - 8), (end, middle + 8)], bar.colour.filled()))?;
         area.draw_text(&bar.label, &font(15, HPos::Right), (left - 6, middle))?;
-        area.draw_text(&bar.note, &font(15, HPos::Left), (end + 6, middle))?;
+        area.draw_text(&bar.note, &font(15, HPos::Left), (end.max(mark.map_or(0, x)) + 6, middle))?;
     }
     Ok(())
 }
@@ -98,7 +98,7 @@ pub fn verdicts(path: &Path, verdicts: &[Verdict]) -> Result<()> {
         Some(Bar {
             label: format!("{}, {}", verdict.workload, verdict.metric),
             length: (ratio / verdict.target).min(LENGTH_MAX),
-            note: format!("{}x {} (target {}x)", number(ratio), verdict.against, verdict.target),
+            note: format!("{}x vs {} (target {}x)", number(ratio), verdict.against, verdict.target),
             colour: if verdict.met? { OURS } else { MISSED },
         })
     };
