@@ -134,3 +134,24 @@ fn sparse_blocks_are_packed_into_large_writes() {
     drop((file, volume));
     images.assert_holds("file", &content);
 }
+
+#[test]
+fn streams_are_read_ahead_and_random_reads_are_not() {
+    let (images, content) = (Images::new(1), noise(64 * MIB, 5));
+    images.open(256 * MIB, true).write("file", &content).unwrap();
+    let bytes_read = |offsets: &mut dyn Iterator<Item = usize>| {
+        let volume = images.open(256 * MIB, true);
+        let (file, mut block) = (volume.open_file("file").unwrap(), [0; 4096]);
+        for offset in offsets {
+            file.read_exact_at(&mut block, offset as u64).unwrap();
+            assert!(block == content[offset..][..4096]);
+        }
+        let device = volume.stats().devices.remove(0);
+        (device.reads, device.read_bytes)
+    };
+    let two_streams = (0..32 * MIB).step_by(4096).flat_map(|offset| [offset, offset + 32 * MIB]);
+    let (requests, bytes) = bytes_read(&mut two_streams.into_iter());
+    assert!(requests < 128 && bytes < 66 << 20, "{requests} requests read {bytes} bytes");
+    let (_, bytes) = bytes_read(&mut (0..1000).map(|number| number * 7919 % 16_384 * 4096));
+    assert!(bytes < 5 << 20, "{bytes} bytes were read");
+}

@@ -92,7 +92,10 @@ impl Engine {
         match step {
             Step::Submit => self.flush_lap(Policy::WRITER, || true)?,
             Step::Fill => self.flush_lap(Policy::TIDY, || true)?,
-            Step::Reap => drop(self.drain_lanes()),
+            Step::Reap => {
+                self.drain_lanes();
+                self.reap_idle_read_lanes();
+            }
             Step::Merge => drop(self.merge_patches(Duration::ZERO)?),
             Step::Commit => self.sync_all()?,
             Step::Checkpoint => self.store.checkpoint()?,
@@ -124,6 +127,7 @@ impl Engine {
 
     fn tick(&self, schedule: &mut Schedule) -> Result<()> {
         self.pool.warm();
+        self.reap_idle_read_lanes();
         self.tidy_indexes();
         if self.store.check_writable().is_err() {
             return Ok(());

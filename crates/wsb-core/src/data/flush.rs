@@ -77,7 +77,7 @@ enum Added {
 pub(super) struct Flusher<'a> {
     engine: &'a Engine,
     policy: Policy,
-    lane: Option<Lane<'a>>,
+    lane: Option<Lane<'a, Job>>,
     job: Vec<PageFlush>,
     promised_blocks: usize,
     /// Dirty blocks that this flusher has dealt with.

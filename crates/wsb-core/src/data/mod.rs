@@ -23,6 +23,7 @@ mod per_block;
 mod plan;
 mod pressure;
 mod read;
+mod read_ahead;
 mod record;
 mod scrap;
 mod segments;
@@ -43,11 +44,13 @@ pub use self::allocate::Allocate;
 #[cfg(feature = "simulator")]
 pub use self::background::Step;
 use self::evict::Clocks;
+use self::flush::Job;
 pub(crate) use self::inode::{Attributes, Inode};
 use self::lanes::Lanes;
 use self::merge::MergeQueue;
 pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredPages};
 use self::pressure::DirtyCursor;
+use self::read_ahead::ReadJob;
 pub use self::record::FileType;
 pub(crate) use self::record::{InodeRecord, SET_GID, SET_UID, Timestamp};
 use self::usage::{Limits, Usage};
@@ -78,7 +81,8 @@ pub(crate) struct Engine {
     dirty: Mutex<BTreeMap<u64, Arc<Inode>>>,
     /// Where flushing under pressure goes on. It sweeps the dirty pages like an elevator.
     pressure_cursor: Mutex<DirtyCursor>,
-    lanes: Lanes,
+    lanes: Lanes<Job>,
+    read_lanes: Lanes<ReadJob>,
     merges: MergeQueue,
     clocks: Clocks,
     /// Raised when memory is getting short, or the pool is growing.
@@ -121,7 +125,8 @@ impl Engine {
             inodes: DashMap::default(),
             dirty: Mutex::default(),
             pressure_cursor: Mutex::default(),
-            lanes: Lanes::default(),
+            lanes: Lanes::new(),
+            read_lanes: Lanes::new(),
             merges: MergeQueue::default(),
             clocks: Clocks::default(),
             work: Signal::default(),

@@ -35,6 +35,10 @@ pub(super) struct Page {
     pub version: u32,
     /// Where the last read ended, which is how streams are recognised.
     pub read_end: u32,
+    /// If the page was read ahead and no reader has come yet, how far ahead its stream was.
+    pub pages_ahead: u8,
+    /// The lane in which it is being read ahead.
+    pub read_lane: Option<u8>,
     /// It is in its inode's list of changed pages, and so cannot be evicted.
     pub listed: bool,
     pub in_clock: bool,

@@ -14,7 +14,8 @@ use super::per_block::PerBlock;
 use crate::error::{Error, Result};
 use crate::memory::Frames;
 use crate::units::{
-    BLOCK_BYTES, PAGE_BYTES, bits, first_blocks, page_start, pages_touched, range_in_page,
+    BLOCK_BYTES, BlockAddress, PAGE_BYTES, bits, first_blocks, page_start, pages_touched,
+    range_in_page,
 };
 
 /// The pages of a large request that are in flight together.
@@ -28,70 +29,117 @@ struct Part<'a> {
 }
 
 /// Blocks of a page that are being read.
-struct Fetch {
-    shared: SharedPage,
+pub(super) struct Fetch {
+    pub shared: SharedPage,
     version: u32,
     stored: PerBlock<StoredBlock>,
     frames: Frames,
 }
 
+impl Fetch {
+    pub fn pieces(&mut self) -> impl Iterator<Item = (BlockAddress, &mut [u8])> {
+        self.frames.ensure(self.stored.mask());
+        self.stored
+            .iter()
+            .zip(self.frames.blocks_mut())
+            .map(|((_, stored), (_, frame))| (stored.address, frame))
+    }
+
+    /// Drops the blocks that fail their checksum, and returns which they are.
+    pub fn drop_spoiled(&mut self) -> u64 {
+        let spoiled =
+            self.stored.iter().filter(|(block, stored)| !stored.matches(self.frames.block(*block)));
+        let spoiled = spoiled.fold(0, |mask, (block, _)| mask | 1 << block);
+        self.frames.release(spoiled);
+        spoiled
+    }
+}
+
+/// What a part of a request needs next.
+enum Need {
+    Nothing,
+    Fetch(Box<Fetch>),
+    /// The page is being read ahead in this lane.
+    Arrival(SharedPage, u8),
+}
+
 impl Engine {
     /// Reads until `target` is full or the file ends.
-    pub fn read(&self, inode: &Inode, target: &mut [u8], offset: u64) -> Result<usize> {
+    pub fn read(&self, inode: &Arc<Inode>, target: &mut [u8], offset: u64) -> Result<usize> {
         let available = |len: usize| inode.size().saturating_sub(offset).min(len as u64) as usize;
         let len = available(target.len());
         let (request, mut unread) = (offset..offset + len as u64, &mut target[..len]);
-        let fetches_max = PAGES_PER_FETCH.min(self.limits.frames / 1024).max(1);
-        let mut misses = Vec::new();
-        for index in pages_touched(&request) {
+        let misses_max = PAGES_PER_FETCH.min(self.limits.frames / 1024).max(1);
+        let (pages, mut misses) = (pages_touched(&request), Vec::new());
+        let (mut is_stream, mut pages_ahead) = (false, 0);
+        for index in pages.clone() {
             let range = range_in_page(&request, index);
             let target =
                 unread.split_off_mut(..range.len()).expect("the parts add up to the request");
             let mut part = Part { index, range, target };
             let needs_map = |page: &Page| !page.scraps_cover(&range_in_page(&request, index));
-            match self.with_page(inode, index, needs_map, |shared, page| {
-                self.first_look(inode, shared, page, &mut part)
-            })? {
-                Some(fetch) => misses.push((part, fetch)),
-                None => self.counters.hit_bytes.add(part.range.len()),
+            let need = self.with_page(inode, index, needs_map, |shared, page| {
+                let continues = std::mem::replace(&mut page.read_end, part.range.end as u32)
+                    as usize
+                    == part.range.start;
+                if index == pages.start {
+                    is_stream = continues && (part.range.start > 0 || follows_stream(inode, index));
+                }
+                let was_ahead = usize::from(std::mem::take(&mut page.pages_ahead));
+                let need = self.serve(shared, page, &mut part, is_stream);
+                let is_hit = matches!(need, Need::Nothing);
+                // A stream passes each byte once, so its hits do not make a page hot.
+                page.referenced |= is_hit && !continues && was_ahead == 0;
+                if !is_hit {
+                    // The patches may be from before this mount.
+                    self.note_patches(inode, page);
+                }
+                pages_ahead = pages_ahead.max(was_ahead).max((!is_hit).into());
+                need
+            })?;
+            match need {
+                Need::Nothing => self.counters.hit_bytes.add(part.range.len()),
+                need => misses.push((part, need)),
             }
-            if misses.len() == fetches_max {
+            if index + 1 == pages.end && is_stream && pages_ahead > 0 {
+                self.read_ahead(
+                    inode,
+                    pages.end,
+                    pages_ahead.max((pages.end - pages.start) as usize),
+                );
+            }
+            if misses.len() == misses_max || index + 1 == pages.end {
                 self.fetch(inode, std::mem::take(&mut misses))?;
             }
             self.trim();
         }
-        self.fetch(inode, misses)?;
         // Bytes that a truncate removed meanwhile would read as zeros.
         Ok(available(len))
     }
 
-    fn first_look(
+    /// Copies a part out if the page has all of it.
+    fn serve(
         &self,
-        inode: &Inode,
         shared: &SharedPage,
         page: &mut Page,
         part: &mut Part<'_>,
-    ) -> Option<Fetch> {
-        // A stream passes each byte once, so its hits do not make a page hot.
-        let continues = std::mem::replace(&mut page.read_end, part.range.end as u32) as usize
-            == part.range.start;
+        is_stream: bool,
+    ) -> Need {
         let mut missing = page.missing(&part.range);
         if missing == 0 {
-            page.referenced |= !continues;
             page.copy_out(part.range.start, part.target);
-            return None;
-        }
-        if continues && (part.range.start > 0 || follows_stream(inode, part.index)) {
+            return Need::Nothing;
+        } else if let Some(lane) = page.read_lane {
+            return Need::Arrival(Arc::clone(shared), lane);
+        } else if is_stream {
             missing |= page.loaded_map().mapped()
                 & !page.cached()
                 & !first_blocks(part.range.start / BLOCK_BYTES);
         }
-        // The patches may be from before this mount.
-        self.note_patches(inode, page);
-        Some(self.prepare_fetch(shared, page, missing))
+        Need::Fetch(Box::new(self.prepare_fetch(shared, page, missing)))
     }
 
-    fn prepare_fetch(&self, shared: &SharedPage, page: &mut Page, blocks: u64) -> Fetch {
+    pub(super) fn prepare_fetch(&self, shared: &SharedPage, page: &mut Page, blocks: u64) -> Fetch {
         let map = page.loaded_map();
         let stored =
             PerBlock::new(blocks, bits(blocks).filter_map(|block| map.block(block)).collect());
@@ -103,56 +151,50 @@ impl Engine {
         }
     }
 
-    fn fetch(&self, inode: &Inode, mut misses: Vec<(Part<'_>, Fetch)>) -> Result<()> {
+    fn fetch(&self, inode: &Inode, mut misses: Vec<(Part<'_>, Need)>) -> Result<()> {
         misses.iter().for_each(|(part, _)| self.counters.missed_bytes.add(part.range.len()));
         while !misses.is_empty() {
-            let outcome = self.store.devices.read(misses.iter_mut().flat_map(
-                |(_, Fetch { stored, frames, .. })| {
-                    frames.ensure(stored.mask());
-                    stored
-                        .iter()
-                        .zip(frames.blocks_mut())
-                        .map(|((_, stored), (_, frame))| (stored.address, frame))
-                },
-            ));
-            for (part, mut fetch) in std::mem::take(&mut misses) {
-                let spoiled = fetch
-                    .stored
-                    .iter()
-                    .filter(|(block, stored)| !stored.matches(fetch.frames.block(*block)));
-                let spoiled = spoiled.fold(0, |mask, (block, _)| mask | 1 << block);
-                fetch.frames.release(spoiled);
-                let again = self.with_page(
+            let fetches = misses.iter_mut().filter_map(|(_, need)| {
+                if let Need::Fetch(fetch) = need { Some(fetch) } else { None }
+            });
+            let outcome = self.store.devices.read(fetches.flat_map(|fetch| fetch.pieces()));
+            for (mut part, need) in std::mem::take(&mut misses) {
+                let mut fetched = None;
+                match need {
+                    Need::Fetch(mut fetch) => fetched = Some((fetch.drop_spoiled(), fetch)),
+                    Need::Arrival(shared, lane) => self.wait_for_read_ahead(&shared, lane),
+                    Need::Nothing => continue,
+                }
+                let need = self.with_page(
                     inode,
                     part.index,
                     |_| true,
                     |shared, page| {
-                        self.install(inode, page, &mut fetch);
-                        let missing = page.missing(&part.range);
-                        let is_unchanged =
-                            Arc::ptr_eq(shared, &fetch.shared) && page.version == fetch.version;
-                        if let Some(block) = bits(missing & spoiled).next().filter(|_| is_unchanged)
-                        {
-                            return Err(outcome
-                                .clone()
-                                .err()
-                                .unwrap_or_else(|| self.damage(page, block)));
+                        if let Some((spoiled, mut fetch)) = fetched {
+                            self.install(inode, page, &mut fetch);
+                            let is_unchanged =
+                                Arc::ptr_eq(shared, &fetch.shared) && page.version == fetch.version;
+                            if let Some(block) = bits(page.missing(&part.range) & spoiled)
+                                .next()
+                                .filter(|_| is_unchanged)
+                            {
+                                return Err(outcome
+                                    .clone()
+                                    .err()
+                                    .unwrap_or_else(|| self.damage(page, block)));
+                            }
                         }
-                        if missing == 0 {
-                            page.copy_out(part.range.start, part.target);
-                        }
-                        Ok((missing != 0).then(|| self.prepare_fetch(shared, page, missing)))
+                        Ok(self.serve(shared, page, &mut part, false))
                     },
                 )??;
-                misses.extend(again.map(|fetch| (part, fetch)));
+                misses.extend((!matches!(need, Need::Nothing)).then_some((part, need)));
             }
-            self.trim();
         }
         Ok(())
     }
 
     /// Caches the verified blocks that the map still points at.
-    fn install(&self, inode: &Inode, page: &mut Page, fetch: &mut Fetch) {
+    pub(super) fn install(&self, inode: &Inode, page: &mut Page, fetch: &mut Fetch) {
         let uncached = fetch.frames.mask() & !page.cached();
         let map = page.loaded_map();
         let mut current = 0;

@@ -12,7 +12,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 
 pub(crate) use file::open_all;
-pub(crate) use queue::{Payload, WriteQueue};
+pub(crate) use queue::{Destination, Payload, Queue};
 pub(crate) use set::{Devices, FlushTicket};
 pub(crate) use signature::foreign_content;
 

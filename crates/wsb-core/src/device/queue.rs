@@ -1,4 +1,4 @@
-//! Writes that their submitter does not wait for.
+//! Reads and writes that their submitter does not wait for.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,13 +9,19 @@ use crate::error::Result;
 use crate::units::BlockAddress;
 
 /// Something that owns the bytes that it wants written.
-pub(crate) trait Payload: 'static {
-    /// The buffers and where each goes. There is at least one.
+pub(crate) trait Payload {
+    /// The buffers and where each goes.
     fn pieces(&self) -> impl Iterator<Item = (BlockAddress, &[u8])>;
 }
 
-/// Holds each payload until the devices are done with it.
-pub(crate) struct WriteQueue<T: Payload> {
+/// Something that owns the buffers that it wants filled.
+pub(crate) trait Destination {
+    /// The buffers and where each comes from.
+    fn pieces(&mut self) -> impl Iterator<Item = (BlockAddress, &mut [u8])>;
+}
+
+/// Holds each job until the devices are done with its buffers.
+pub(crate) struct Queue<T: 'static> {
     devices: Arc<Devices>,
     ring: Ring,
     in_flight: HashMap<u64, InFlight<T>, foldhash::fast::FixedState>,
@@ -24,60 +30,85 @@ pub(crate) struct WriteQueue<T: Payload> {
 }
 
 struct InFlight<T> {
-    /// Shared, so that it neither moves nor changes while the ring points into it.
-    payload: Arc<T>,
+    /// In an `Arc`, so that it does not move while the ring points into it.
+    job: Arc<T>,
     requests_left: usize,
     bytes: usize,
     outcome: Result<()>,
 }
 
-impl<T: Payload> WriteQueue<T> {
+impl<T> Queue<T> {
     pub fn new(devices: &Arc<Devices>) -> Self {
         let (devices, ring) = (Arc::clone(devices), devices.new_ring());
         Self { devices, ring, in_flight: HashMap::default(), next_tag: 0, bytes: 0 }
     }
 
-    /// The size of the payloads that have not been reported yet.
+    /// The size of the jobs that have not been reported yet.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Queues a payload, whose addresses came from the allocator, for the next [`Self::turn`].
-    pub fn push(&mut self, payload: T) {
-        let payload = Arc::new(payload);
+    /// Queues a job, with at least one buffer, for the next [`Self::turn`].
+    pub fn push_write(&mut self, job: T)
+    where
+        T: Payload,
+    {
+        let job = Arc::new(job);
         let pieces =
-            payload.pieces().map(|(start, bytes)| (start, std::ptr::from_ref(bytes).cast_mut()));
+            job.pieces().map(|(start, bytes)| (start, std::ptr::from_ref(bytes).cast_mut()));
         let requests = Request::gather(Direction::Write, pieces);
+        // SAFETY: the buffers are borrowed from the job.
+        unsafe { self.push(job, requests) };
+    }
+
+    /// The same for a read.
+    pub fn push_read(&mut self, job: T)
+    where
+        T: Destination,
+    {
+        let mut job = Arc::new(job);
+        let pieces = Arc::get_mut(&mut job).expect("the job is new").pieces();
+        let requests = Request::gather(
+            Direction::Read,
+            pieces.map(|(start, bytes)| (start, std::ptr::from_mut(bytes))),
+        );
+        // SAFETY: the buffers are borrowed exclusively from the job.
+        unsafe { self.push(job, requests) };
+    }
+
+    /// # Safety
+    /// The requests' memory must be theirs for as long as nothing touches the job.
+    unsafe fn push(&mut self, job: Arc<T>, requests: Vec<Request>) {
         let bytes = requests.iter().map(|request| request.bytes).sum();
-        let job = InFlight { payload, requests_left: requests.len(), bytes, outcome: Ok(()) };
+        let job = InFlight { job, requests_left: requests.len(), bytes, outcome: Ok(()) };
         self.next_tag += 1;
         self.bytes += bytes;
         self.in_flight.insert(self.next_tag, job);
         for request in requests {
-            // SAFETY: the buffers are borrowed from the payload, which nothing touches until its
-            // last request is reported; `drop` waits for that too.
+            // SAFETY: nothing touches the job until its last request is reported, or `drop` has
+            // waited for the kernel.
             unsafe { self.ring.push(&self.devices, request, self.next_tag) };
         }
     }
 
-    /// Submits what is queued and hands back finished payloads. With `wait`, makes some progress.
+    /// Submits what is queued and hands back finished jobs. With `wait`, makes some progress.
     pub fn turn(&mut self, wait: bool, mut done: impl FnMut(T, Result<()>)) {
         self.ring.turn(&self.devices, wait, |tag, outcome| {
-            let job = self.in_flight.get_mut(&tag).expect("a request has its payload");
-            job.requests_left -= 1;
+            let flight = self.in_flight.get_mut(&tag).expect("a request has its job");
+            flight.requests_left -= 1;
             if outcome.is_err() {
-                job.outcome = outcome;
+                flight.outcome = outcome;
             }
-            if job.requests_left == 0 {
-                let job = self.in_flight.remove(&tag).expect("it was just seen");
-                self.bytes -= job.bytes;
-                done(Arc::into_inner(job.payload).expect("it has no other owner"), job.outcome);
+            if flight.requests_left == 0 {
+                let flight = self.in_flight.remove(&tag).expect("it was just seen");
+                self.bytes -= flight.bytes;
+                done(Arc::into_inner(flight.job).expect("it has no other owner"), flight.outcome);
             }
         });
     }
 }
 
-impl<T: Payload> Drop for WriteQueue<T> {
+impl<T> Drop for Queue<T> {
     fn drop(&mut self) {
         self.ring.abandon(&self.devices);
     }

@@ -11,7 +11,7 @@ use io_uring::{IoUring, opcode, types::Fd};
 
 use super::Device;
 use super::set::Devices;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::units::{BLOCK_BYTES, BlockAddress};
 
 const RING_ENTRIES: usize = 256;
@@ -82,13 +82,14 @@ impl Request {
         let parts =
             self.vectors.iter().map(|vector| (vector.iov_base.cast::<u8>(), vector.iov_len));
         if self.direction == Direction::Read {
-            // SAFETY: the caller gives this request sole use of the memory.
-            let buffer =
-                |(start, len)| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) });
+            let buffer = |(start, len)| {
+                // SAFETY: the caller gives this request sole use of the memory.
+                IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) })
+            };
             device.read(self.offset(), &mut parts.map(buffer).collect::<Vec<_>>())
         } else {
-            // SAFETY: the caller keeps the memory alive and unchanged.
             let buffer = |(start, len): (*mut u8, _)| {
+                // SAFETY: the caller keeps the memory alive and unchanged.
                 IoSlice::new(unsafe { slice::from_raw_parts(start, len) })
             };
             device.write(self.offset(), &parts.map(buffer).collect::<Vec<_>>(), false)
@@ -100,6 +101,8 @@ impl Request {
 pub(super) struct Ring {
     uring: Option<IoUring>,
     waiting: VecDeque<(Request, u64)>,
+    /// Requests for blocks that do not exist, which a damaged map can name.
+    refused: Vec<(u64, Error)>,
     /// Requests that the kernel has, by their `user_data`.
     submitted: Vec<Option<(Request, u64)>>,
     vacant: Vec<usize>,
@@ -111,25 +114,33 @@ impl Ring {
     }
 
     pub fn new(uring: Option<IoUring>) -> Self {
-        Self { uring, waiting: VecDeque::new(), submitted: Vec::new(), vacant: Vec::new() }
+        Self {
+            uring,
+            waiting: VecDeque::new(),
+            refused: Vec::new(),
+            submitted: Vec::new(),
+            vacant: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.in_kernel() == 0
+        self.waiting.is_empty() && self.refused.is_empty() && self.in_kernel() == 0
     }
 
     fn in_kernel(&self) -> usize {
         self.submitted.len() - self.vacant.len()
     }
 
-    /// Queues a request that `devices` has validated.
+    /// Queues a request.
     ///
     /// # Safety
     /// Until [`Ring::turn`] reports the request, its memory must stay allocated; nothing may change
     /// the memory of a write, and nothing may touch the memory of a read.
     pub unsafe fn push(&mut self, devices: &Devices, request: Request, tag: u64) {
-        devices.begin(&request);
-        self.waiting.push_back((request, tag));
+        match devices.begin(&request) {
+            Ok(()) => self.waiting.push_back((request, tag)),
+            Err(error) => self.refused.push((tag, error)),
+        }
     }
 
     /// Submits what is queued and reports what has finished; with `wait`, at least one request.
@@ -137,7 +148,8 @@ impl Ring {
         // SAFETY: `push` demands this of every request that has not been reported.
         let run_now = |request: &Request| unsafe { request.run_now(devices.device(request.start)) };
         self.fill_submission_queue(devices);
-        let wait_count = usize::from(wait && !self.is_empty());
+        let wait_count = usize::from(wait && self.refused.is_empty() && !self.is_empty());
+        self.refused.drain(..).for_each(|(tag, error)| done(tag, Err(error)));
         let Some(uring) = &mut self.uring else {
             for (request, tag) in self.waiting.drain(..wait_count) {
                 done(tag, devices.end(&request, run_now(&request)));

@@ -88,8 +88,8 @@ impl Devices {
         if self.use_uring { "io_uring" } else { "pread/pwrite" }
     }
 
-    /// Queued writes run only when somebody waits for them.
-    pub fn defers_writes(&self) -> bool {
+    /// Queued requests run only when somebody waits for them.
+    pub fn defers_io(&self) -> bool {
         !self.use_uring
     }
 
@@ -188,8 +188,13 @@ impl Devices {
         &*self.members[address.device()].device
     }
 
-    pub(super) fn begin(&self, request: &Request) {
-        self.members[request.start.device()].bcount.fetch_add(request.bytes as u64, Relaxed);
+    pub(super) fn begin(&self, request: &Request) -> Result<()> {
+        let end = request.start.block() + (request.bytes / BLOCK_BYTES) as u64;
+        let member = self.members.get(request.start.device());
+        let member = member.filter(|member| end <= member.device.size_bytes() / BLOCK_BYTES as u64);
+        let outside = || Error::damage("outside the volume").about(self.describe(request.start));
+        member.ok_or_else(outside)?.bcount.fetch_add(request.bytes as u64, Relaxed);
+        Ok(())
     }
 
     pub(super) fn end(&self, request: &Request, outcome: io::Result<()>) -> Result<()> {
@@ -209,12 +214,6 @@ impl Devices {
         Error::new(libc::EIO, format!("{}: {verb} failed: {error}", self.describe(start)))
     }
 
-    fn contains(&self, request: &Request) -> bool {
-        let end = request.start.block() + (request.bytes / BLOCK_BYTES) as u64;
-        let member = self.members.get(request.start.device());
-        member.is_some_and(|member| end <= member.device.size_bytes() / BLOCK_BYTES as u64)
-    }
-
     /// # Safety
     /// The requests' memory must be theirs, as [`Ring::push`] demands, until this returns.
     unsafe fn run(&self, requests: Vec<Request>) -> Result<()> {
@@ -225,13 +224,8 @@ impl Devices {
         let mut ring = idle.unwrap_or_else(|| self.new_ring());
         let mut outcome = Ok(());
         for request in requests {
-            if self.contains(&request) {
-                // SAFETY: the loop below ends only when every request has been reported.
-                unsafe { ring.push(self, request, 0) };
-            } else {
-                outcome =
-                    Err(Error::damage("outside the volume").about(self.describe(request.start)));
-            }
+            // SAFETY: the loop below ends only when every request has been reported.
+            unsafe { ring.push(self, request, 0) };
         }
         while !ring.is_empty() {
             ring.turn(self, true, |_, one| {
