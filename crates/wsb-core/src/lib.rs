@@ -26,6 +26,7 @@ mod signal;
 mod stats;
 mod store;
 mod sxarray;
+mod sync;
 mod units;
 
 pub use api::{CheckReport, File, OpenOptions, SalvageReport, Volume};

@@ -10,11 +10,11 @@
 use std::marker::PhantomData;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::yield_now;
 
 use crossbeam::epoch::{self, Guard};
+
+use crate::sync::{AtomicPtr, yield_now};
 
 const FANOUT_BITS: u32 = 6;
 const FANOUT: usize = 1 << FANOUT_BITS;
@@ -207,7 +207,7 @@ impl<T> Drop for SxArray<T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(feature = "model-check")))]
 mod tests {
     use std::collections::BTreeMap;
 

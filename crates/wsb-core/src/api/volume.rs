@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-
 use crate::data::Engine;
 use crate::device::{Device, open_all};
 use crate::error::{Error, Result};
@@ -16,6 +14,7 @@ use crate::namespace::{Inodes, root_directory};
 use crate::options::{FormatOptions, Options};
 use crate::stats::{Space, Stats};
 use crate::store::{Access, Store, check_device_size};
+use crate::sync::Mutex;
 use crate::units::MIB;
 
 const MEMORY_BYTES_MIN: u64 = 16 * MIB;

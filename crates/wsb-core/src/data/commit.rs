@@ -16,6 +16,7 @@ use super::record::FileType;
 use crate::device::FlushTicket;
 use crate::error::{Error, Result};
 use crate::store::{Tally, Transaction};
+use crate::sync::MutexGuard;
 use crate::units::{BLOCK_BYTES, PAGE_BLOCKS, page_start};
 
 /// With no more dirty blocks than this, the log is a faster way to durability than blocks and maps.
@@ -151,7 +152,7 @@ impl Engine {
             let mut page = shared.lock();
             if page.map.as_ref().is_some_and(|map| map.unrecorded.replaces_unread) {
                 let load = || self.store.vital(PageMap::load(&self.store.catalog, inode.id, index));
-                let stored = parking_lot::MutexGuard::unlocked(&mut page, load)?;
+                let stored = MutexGuard::unlocked(&mut page, load)?;
                 page.loaded_map().supersede(&stored);
                 let held = page.held;
                 self.correct_held(inode, &mut page, held, stored.held());

@@ -8,11 +8,10 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
-
 use super::Engine;
 use super::inode::Inode;
 use super::page::Life;
+use crate::sync::Mutex;
 
 /// How many inodes and pages are looked at before memory is measured again.
 const BATCH: usize = 16;

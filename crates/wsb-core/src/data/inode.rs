@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
 use zerocopy::IntoBytes;
 
 use super::page::{Footprint, Page, SharedPage};
@@ -13,6 +12,7 @@ use super::record::{FileType, InodeRecord, SET_GID, SET_UID, Timestamp};
 use super::usage::Usage;
 use crate::store::{Key, Kind, Transaction};
 use crate::sxarray::SxArray;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, RwLock};
 use crate::units::{PAGE_BYTES, page_start};
 
 /// The inode, its `Arc` and allocator headers, its place in the table, and a list of changed pages.

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::Engine;
 use super::flush::Job;
 use super::inode::Inode;
 use super::page::Page;
 use crate::device::{Devices, Payload, Queue};
 use crate::error::{Error, Result};
+use crate::sync::{Mutex, MutexGuard};
 use crate::units::BLOCK_BYTES;
 
 const LANES: usize = 8;

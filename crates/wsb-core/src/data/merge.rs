@@ -5,14 +5,13 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::Engine;
 use super::flush::{Flusher, JOB_BLOCKS};
 use super::inode::Inode;
 use super::page::Page;
 use super::plan::{Policy, is_worth_merging};
 use crate::error::Result;
+use crate::sync::Mutex;
 
 /// The queue may take this fraction of the heap's limit. A page that finds it full is queued when
 /// it is next read.

@@ -37,9 +37,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use dashmap::DashMap;
-use parking_lot::Mutex;
-
 pub use self::allocate::Allocate;
 #[cfg(feature = "simulator")]
 pub use self::background::Step;
@@ -62,6 +59,7 @@ use crate::sharded::Counter;
 use crate::signal::Signal;
 use crate::stats::Stats;
 use crate::store::{Access, Store};
+use crate::sync::{DashMap, Mutex};
 use crate::units::BLOCK_BYTES;
 
 /// The dirty budget until the devices have shown how fast they are.
@@ -76,7 +74,7 @@ pub(crate) struct Engine {
     dirty_frames_max: AtomicUsize,
     pool: Arc<Pool>,
     usage: Arc<Usage>,
-    inodes: DashMap<u64, Arc<Inode>, foldhash::fast::RandomState>,
+    inodes: DashMap<u64, Arc<Inode>>,
     /// The inodes that have something to commit.
     dirty: Mutex<BTreeMap<u64, Arc<Inode>>>,
     /// Where flushing under pressure goes on. It sweeps the dirty pages like an elevator.

@@ -6,13 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::page_map::PageMap;
 use super::patch::Patch;
 use super::scrap::Scrap;
 use super::segments::Segments;
 use crate::memory::Frames;
+use crate::sync::Mutex;
 use crate::units::{BLOCK_BYTES, bits, block_range, blocks_touched, has_bit, overlap, relative};
 
 pub(super) type SharedPage = Arc<Mutex<Page>>;

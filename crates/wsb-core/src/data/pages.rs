@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use parking_lot::MutexGuard;
-
 use super::Engine;
 use super::inode::Inode;
 use super::page::{Life, Page, SharedPage};
 use super::page_map::PageMap;
 use crate::error::Result;
+use crate::sync::MutexGuard;
 use crate::units::{PAGE_BLOCKS, first_blocks};
 
 impl Engine {

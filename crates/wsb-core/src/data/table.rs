@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dashmap::Entry;
-
 use super::Engine;
 use super::inode::{Attributes, Changed, Inode};
 use super::record::{FileType, InodeRecord};
 use crate::error::{Error, Result};
 use crate::store::{Key, Kind};
+use crate::sync::Entry;
 
 impl Engine {
     /// The inode with this number, or `ESTALE`.

@@ -14,6 +14,7 @@ use super::record::{FileType, InodeRecord};
 use super::write::checked_end;
 use crate::error::Result;
 use crate::store::{Key, Kind, Tally, Transaction};
+use crate::sync::MutexGuard;
 use crate::units::{PAGE_BLOCKS, PAGE_BYTES};
 
 impl Engine {
@@ -149,7 +150,7 @@ impl Engine {
             let mut page = shared.lock();
             while page.flushing.is_some() {
                 let index = page.index;
-                parking_lot::MutexGuard::unlocked(&mut page, || self.wait_for_flush(inode, index))?;
+                MutexGuard::unlocked(&mut page, || self.wait_for_flush(inode, index))?;
             }
             if page.life != Life::Live {
                 continue;

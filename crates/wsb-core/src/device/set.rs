@@ -3,14 +3,12 @@
 use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-
-use parking_lot::Mutex;
 
 use super::Device;
 use super::request::{Direction, Request, Ring};
 use crate::error::{Error, Result};
 use crate::stats::DeviceStats;
+use crate::sync::{AtomicBool, AtomicU64, Mutex};
 use crate::units::{BLOCK_BYTES, BlockAddress, MIB};
 
 /// A device with more than this in flight gains nothing from more.

@@ -1,11 +1,11 @@
 //! Locks the inodes of one operation, and logs their changes as one transaction.
 
-use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use crate::data::{Attributes, Engine, Inode, InodeRecord, Timestamp};
 use crate::error::{Error, Result};
 use crate::store::Transaction;
+use crate::sync::MutexGuard;
 
 pub(super) struct Change<'a> {
     locked: SmallVec<[(&'a Inode, MutexGuard<'a, Attributes>); 4]>,

@@ -15,8 +15,6 @@ mod xattr;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 pub(crate) use self::attributes::check_regular;
 pub use self::attributes::{Metadata, SetAttributes, SetTime};
 pub use self::create::NewNode;
@@ -28,6 +26,7 @@ pub use self::remove::RenameMode;
 pub use self::xattr::XattrMode;
 use crate::data::{Engine, Inode};
 use crate::error::Result;
+use crate::sync::Mutex;
 
 /// The number of an inode. Numbers are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
-
 use super::key::{Key, Value};
 use super::node::NodeRef;
 use super::tree::Nodes;
 use crate::error::Result;
+use crate::sync::RwLock;
 
 /// Changes since a checkpoint. `None` hides an older value.
 pub(super) type Table = BTreeMap<Key, Option<Value>>;

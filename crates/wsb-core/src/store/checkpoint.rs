@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::MutexGuard;
 use zerocopy::IntoBytes;
 
 use super::Store;
@@ -19,6 +18,7 @@ use super::node::NodeRef;
 use super::superblock::Superblock;
 use super::transaction::{Record, SpaceChange, Transaction};
 use crate::error::{Error, Result};
+use crate::sync::MutexGuard;
 use crate::units::{BlockAddress, Extent};
 
 const LEDGER_RECORDS_PER_VALUE: usize = 64;

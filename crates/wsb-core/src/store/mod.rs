@@ -28,8 +28,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use self::allocator::Allocator;
 pub(crate) use self::allocator::Purpose;
 pub(crate) use self::catalog::{Catalog, Scan};
@@ -48,6 +46,7 @@ use crate::error::{Error, Result};
 use crate::sharded::Budget;
 use crate::signal::Signal;
 use crate::stats::Stats;
+use crate::sync::Mutex;
 use crate::units::BLOCK_BYTES;
 
 pub(crate) struct Store {

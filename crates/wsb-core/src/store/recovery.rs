@@ -10,8 +10,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use super::Store;
 use super::allocator::Allocator;
 use super::catalog::Catalog;
@@ -24,6 +22,7 @@ use super::transaction::{Record, SpaceChange};
 use super::tree::Nodes;
 use crate::device::{Device, Devices};
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 use crate::units::{BLOCK_BYTES, Extent};
 
 /// More inodes than the commits that a crash can lose could have created.

@@ -6,13 +6,12 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::{Arc, Once};
 
-use parking_lot::Mutex;
-
 use super::Store;
 use super::log::LogReader;
 use super::superblock::{Member, Superblock, check_member, identify, intact_copies, sort_members};
 use crate::device::{Device, Devices};
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 use crate::units::BLOCK_BYTES;
 
 impl Store {
