@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use indicatif::HumanBytes;
 use wsb_core::Volume;
 
-pub const DAMAGE_FOUND: u8 = 4;
+use super::DAMAGE_FOUND;
+
 pub const OPERATIONAL_ERROR: u8 = 8;
 pub const USAGE_ERROR: u8 = 16;
 

@@ -4,6 +4,7 @@ mod check;
 mod detach;
 mod format;
 mod mount;
+mod salvage;
 mod stats;
 mod umount;
 
@@ -12,6 +13,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// The exit status for a damaged volume, as in fsck(8).
+const DAMAGE_FOUND: u8 = 4;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,6 +40,8 @@ enum Verb {
     Umount(umount::Arguments),
     /// Verify the structure, the free space and every checksum of an unmounted volume
     Check(check::Arguments),
+    /// Copy all that is readable out of a damaged volume, and list what is not
+    Salvage(salvage::Arguments),
     /// Show the counters of a mounted volume
     Stats(stats::Arguments),
     #[command(hide = true)]
@@ -58,6 +64,7 @@ pub fn run() -> ExitCode {
         Verb::Mount(arguments) => mount::run(&arguments),
         Verb::Umount(arguments) => umount::run(&arguments),
         Verb::Check(arguments) => check::run(&arguments),
+        Verb::Salvage(arguments) => salvage::run(&arguments),
         Verb::Stats(arguments) => stats::run(&arguments),
         Verb::Detach(arguments) => detach::run(&arguments),
     };

@@ -142,9 +142,43 @@ fn damage_is_reported_as_fsck_does_and_spares_other_files() {
 
     let report = scratch.exits("check a.img", 4);
     assert!(report.contains("hurt") && !report.contains("spared"), "{report}");
+    assert!(scratch.exits("salvage a.img out", 4).contains("hurt"));
+    assert_holds(&scratch.path("out/spared"), &spared);
     scratch.refuses("check absent.img", 8, "absent.img");
     scratch.refuses("check", 16, "DEVICE");
     scratch.succeeds("mount a.img mnt");
     crate::harness::assert_fails(fs::read(scratch.file("hurt")), rustix::io::Errno::IO);
     assert_holds(&scratch.file("spared"), &spared);
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    need!(Fuse);
+    let scratch = Scratch::new();
+    scratch.succeeds("format --size 16M a.img");
+    let mut image = fs::read(scratch.path("a.img")).unwrap();
+    // In each superblock the version follows the magic.
+    let superblocks = image.chunks_mut(4 * KIB).filter(|block| block.starts_with(b"WSBuffer"));
+    superblocks.for_each(|block| block[8] = 99);
+    fs::write(scratch.path("a.img"), &image).unwrap();
+    scratch.refuses("mount a.img mnt", 1, "format version 99");
+    scratch.refuses("check a.img", 8, "format version 99");
+    scratch.refuses("format a.img", 1, "force");
+    assert_holds(&scratch.path("a.img"), &image);
+}
+
+#[test]
+fn salvage_copies_out_of_a_volume_that_will_not_mount() {
+    need!(Fuse);
+    let scratch = Scratch::new();
+    scratch.succeeds("mount --create 64M a.img mnt");
+    fs::write(scratch.file("file"), noise(1, MIB + 1)).unwrap();
+    scratch.succeeds("umount mnt");
+    assert!(scratch.succeeds("salvage a.img whole").contains("copied 1 files"));
+    scratch.refuses("salvage a.img whole", 1, "not empty");
+
+    open(&scratch.path("a.img")).set_len(60 << 20).unwrap();
+    scratch.refuses("mount a.img mnt", 1, "a.img");
+    scratch.refuses("salvage a.img rest", 4, "a.img");
+    assert_holds(&scratch.path("rest/file"), &noise(1, MIB + 1));
 }

@@ -146,6 +146,10 @@ impl Scratch {
         serde_json::from_str(&printed("stats", &output, 0)).unwrap()
     }
 
+    pub fn daemon(&self) -> Pid {
+        Pid::from_raw(self.stats()["pid"].as_i64().unwrap() as i32).unwrap()
+    }
+
     /// The mount's line in the mount table.
     pub fn mount_entry(&self) -> Option<String> {
         let point = format!(" {} ", self.path("mnt").display());
@@ -155,7 +159,7 @@ impl Scratch {
 
     /// Sends a signal to the daemon, and waits until it has let go of everything.
     pub fn signal_daemon(&self, signal: Signal) {
-        let pid = Pid::from_raw(self.stats()["pid"].as_i64().unwrap() as i32).unwrap();
+        let pid = self.daemon();
         rustix::process::kill_process(pid, signal).unwrap();
         wait_until("the daemon's end", || {
             let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();

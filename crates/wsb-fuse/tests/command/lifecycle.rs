@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::process::{Resource, Rlimit, Signal};
 
 use crate::harness::{MIB, Scratch, assert_fails, assert_holds, noise, open, wait_until};
 
@@ -97,9 +97,8 @@ fn umount_reports_a_failed_final_flush() {
     file.write_all_at(b"synced", 0).unwrap();
     file.sync_all().unwrap();
     // From here on, each of the daemon's writes to its image fails.
-    let daemon = Pid::from_raw(scratch.stats()["pid"].as_i64().unwrap() as i32);
     let nothing = Rlimit { current: Some(0), maximum: Some(0) };
-    rustix::process::prlimit(daemon, Resource::Fsize, nothing).unwrap();
+    rustix::process::prlimit(Some(scratch.daemon()), Resource::Fsize, nothing).unwrap();
     file.write_all_at(b" and lost", 6).unwrap();
     drop(file);
     scratch.refuses("umount mnt", 1, "the final flush failed");

@@ -9,6 +9,7 @@ mod bad_input;
 mod coherence;
 mod kills;
 mod lifecycle;
+mod memory;
 mod permissions;
 mod posix;
 mod round_trips;
