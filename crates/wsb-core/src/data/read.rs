@@ -14,12 +14,14 @@ use super::per_block::PerBlock;
 use crate::error::{Error, Result};
 use crate::memory::Frames;
 use crate::units::{
-    BLOCK_BYTES, BlockAddress, PAGE_BYTES, bits, first_blocks, page_start, pages_touched,
-    range_in_page,
+    BLOCK_BYTES, BlockAddress, PAGE_BYTES, bits, blocks_touched, first_blocks, page_start,
+    pages_touched, range_in_page,
 };
 
 /// The pages of a large request that are in flight together.
 const PAGES_PER_FETCH: usize = 16;
+/// A block that fails this often at one address is damaged, even if its page is evicted each time.
+const DOUBTFUL_ROUNDS: usize = 16;
 
 /// The part of a request that falls in one page.
 struct Part<'a> {
@@ -86,7 +88,8 @@ impl Engine {
                     is_stream = continues && (part.range.start > 0 || follows_stream(inode, index));
                 }
                 let was_ahead = usize::from(std::mem::take(&mut page.pages_ahead));
-                let need = self.serve(shared, page, &mut part, is_stream);
+                let rest = !page.cached() & !first_blocks(part.range.start / BLOCK_BYTES);
+                let need = self.serve(shared, page, &mut part, if is_stream { rest } else { 0 });
                 let is_hit = matches!(need, Need::Nothing);
                 // A stream passes each byte once, so its hits do not make a page hot.
                 page.referenced |= is_hit && !continues && was_ahead == 0;
@@ -117,26 +120,18 @@ impl Engine {
         Ok(available(len))
     }
 
-    /// Copies a part out if the page has all of it.
-    fn serve(
-        &self,
-        shared: &SharedPage,
-        page: &mut Page,
-        part: &mut Part<'_>,
-        is_stream: bool,
-    ) -> Need {
-        let mut missing = page.missing(&part.range);
+    /// Copies a part out if the page has all of it. If not, the blocks of `also` are read too.
+    fn serve(&self, shared: &SharedPage, page: &mut Page, part: &mut Part<'_>, also: u64) -> Need {
+        let missing = page.missing(&part.range);
         if missing == 0 {
             page.copy_out(part.range.start, part.target);
-            return Need::Nothing;
+            Need::Nothing
         } else if let Some(lane) = page.read_lane {
-            return Need::Arrival(Arc::clone(shared), lane);
-        } else if is_stream {
-            missing |= page.loaded_map().mapped()
-                & !page.cached()
-                & !first_blocks(part.range.start / BLOCK_BYTES);
+            Need::Arrival(Arc::clone(shared), lane)
+        } else {
+            let blocks = missing | also & page.loaded_map().mapped();
+            Need::Fetch(Box::new(self.prepare_fetch(shared, page, blocks)))
         }
-        Need::Fetch(Box::new(self.prepare_fetch(shared, page, missing)))
     }
 
     pub(super) fn prepare_fetch(&self, shared: &SharedPage, page: &mut Page, blocks: u64) -> Fetch {
@@ -153,7 +148,9 @@ impl Engine {
 
     fn fetch(&self, inode: &Inode, mut misses: Vec<(Part<'_>, Need)>) -> Result<()> {
         misses.iter().for_each(|(part, _)| self.counters.missed_bytes.add(part.range.len()));
+        let mut rounds = 0;
         while !misses.is_empty() {
+            rounds += 1;
             let fetches = misses.iter_mut().filter_map(|(_, need)| {
                 if let Need::Fetch(fetch) = need { Some(fetch) } else { None }
             });
@@ -174,9 +171,18 @@ impl Engine {
                             self.install(inode, page, &mut fetch);
                             let is_unchanged =
                                 Arc::ptr_eq(shared, &fetch.shared) && page.version == fetch.version;
-                            if let Some(block) = bits(page.missing(&part.range) & spoiled)
-                                .next()
-                                .filter(|_| is_unchanged)
+                            let is_damaged = |block: &usize| {
+                                is_unchanged
+                                    || rounds >= DOUBTFUL_ROUNDS
+                                        && page
+                                            .map
+                                            .as_ref()
+                                            .and_then(|map| map.block(*block))
+                                            .as_ref()
+                                            == fetch.stored.get(*block)
+                            };
+                            if let Some(block) =
+                                bits(page.missing(&part.range) & spoiled).find(is_damaged)
                             {
                                 return Err(outcome
                                     .clone()
@@ -184,7 +190,9 @@ impl Engine {
                                     .unwrap_or_else(|| self.damage(page, block)));
                             }
                         }
-                        Ok(self.serve(shared, page, &mut part, false))
+                        // What is cached now may be evicted during the next round.
+                        let all = blocks_touched(&part.range);
+                        Ok(self.serve(shared, page, &mut part, all))
                     },
                 )??;
                 misses.extend((!matches!(need, Need::Nothing)).then_some((part, need)));
