@@ -37,7 +37,7 @@ pub(crate) struct Inode {
     pub(super) referenced: AtomicBool,
     pub(super) pages: SxArray<Mutex<Page>>,
     pub(super) changed: Mutex<Changed>,
-    /// Held for a whole append, which makes it atomic.
+    /// Held for a whole append or truncate, which makes the append atomic.
     pub(super) appending: Mutex<()>,
     /// Held by a commit or a truncate from start to end.
     pub(super) committing: Mutex<()>,

@@ -22,6 +22,8 @@ impl Engine {
         self.store.check_writable()?;
         checked_end(size, 0)?;
         self.make_room()?;
+        // Or an append that had read the old size would leave a gap.
+        let _appending = inode.appending.lock();
         let (_committing, _resizing) = (inode.committing.lock(), inode.resizing.write());
         inode.note_write();
         if size > inode.size() {

@@ -58,7 +58,8 @@ impl Engine {
         if !full_pages.is_empty() {
             self.submit_full(inode, &full_pages)?;
         }
-        Ok(written)
+        // A close that began meanwhile may have missed these bytes.
+        self.store.check_writable().map(|()| written)
     }
 
     /// Writes at the end of the file. Returns where that was, and the count written.
