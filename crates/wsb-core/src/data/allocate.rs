@@ -184,7 +184,9 @@ impl Engine {
         let file_bytes = inode.bytes_in_page(page.index);
         let map = page.loaded_map();
         let unused = map.set_blocks(whole, Vec::new());
-        map.unrecorded.written_end = map.unrecorded.written_end.min(file_bytes);
+        // A page without data may be logged ahead of its turn, so it must not raise the size.
+        let end_max = if map.with_data() == 0 { 0 } else { file_bytes };
+        map.unrecorded.written_end = map.unrecorded.written_end.min(end_max);
         if keep_space {
             map.reserve(whole & held);
         }

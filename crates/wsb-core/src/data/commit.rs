@@ -5,11 +5,12 @@
 //! pages that are recorded. So a crash leaves a prefix of what was appended, and never a gap.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Engine;
 use super::flush::Flusher;
 use super::inode::Inode;
-use super::page::{Life, Page};
+use super::page::Page;
 use super::page_map::PageMap;
 use super::plan::Policy;
 use super::record::FileType;
@@ -25,7 +26,8 @@ const SMALL_COMMIT_BLOCKS: usize = 32;
 const FILES_PER_BATCH: usize = 1024;
 const SMALL_FILE_PAGES: usize = 4;
 /// A full volume frees blocks with every round, so this many in vain mean that it never will.
-const RECLAIM_ROUNDS_MAX: usize = 1000;
+const RECLAIM_ROUNDS_MAX: usize = 60_000;
+const RECLAIM_PAUSE: Duration = Duration::from_millis(1);
 
 /// Snapshots of pages that will be one transaction.
 #[derive(Default)]
@@ -78,10 +80,14 @@ impl Engine {
 
     /// Gets a promise of free blocks, freeing superseded ones if it must. The caller holds no lane.
     pub(super) fn promise_blocks(&self, wanted: usize) -> Result<usize> {
-        for _ in 0..RECLAIM_ROUNDS_MAX {
+        for round in 0..RECLAIM_ROUNDS_MAX {
             let promised = self.store.promise_blocks(wanted);
             if promised > 0 {
                 return Ok(promised);
+            }
+            if round > 0 {
+                // Other flushers hold the promises, and need time to use them.
+                std::thread::sleep(RECLAIM_PAUSE);
             }
             // Maps within the logged size can be recorded as they are, which releases old blocks.
             self.drain_lanes();
@@ -203,7 +209,7 @@ impl Engine {
         let mut has_retired = false;
         for shared in batch.pages.iter().filter_map(|index| inode.pages.get(*index)) {
             let mut page = shared.lock();
-            if page.life != Life::Live || !page.is_clean() {
+            if !page.listed || !page.is_clean() {
                 continue;
             }
             if page.cache.is_none() && page.loaded_map().patched() == 0 {

@@ -122,7 +122,9 @@ impl Engine {
     ) -> Result<()> {
         let mut attributes = inode.attributes();
         if inode.file_type == FileType::File {
-            attributes.truncating |= inode.size() < attributes.record.size;
+            // The zeros at the end of a cut page are only a scrap so far.
+            let cuts_page = !inode.size().is_multiple_of(PAGE_BYTES as u64);
+            attributes.truncating |= cuts_page || inode.size() < attributes.record.size;
             let record = &mut attributes.record;
             record.size = record.size.min(inode.size());
             record.held_blocks = record.held_blocks.saturating_sub(blocks);
