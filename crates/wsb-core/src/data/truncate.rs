@@ -48,10 +48,13 @@ impl Engine {
             }
             self.store.append(transaction)?;
         }
-        self.shrink(inode, 0)?;
+        // If the file's maps are damaged it stays an orphan, and the volume stays usable.
+        let recording = inode.recording.lock();
+        let outcome = self.drop_pages(inode, 0);
+        drop(recording);
         self.unlist_if_clean(inode, &inode.attributes());
         self.inodes.remove(&inode.id);
-        Ok(())
+        outcome
     }
 
     /// Finishes the deletes and truncates that a crash interrupted.
@@ -64,7 +67,10 @@ impl Engine {
                 (true, true, is_orphan);
             drop(attributes);
             if is_orphan {
-                self.delete(&inode)?;
+                if let Err(error) = self.delete(&inode) {
+                    self.store.check_healthy()?;
+                    tracing::error!("cannot delete inode {}: {error}", inode.id);
+                }
             } else {
                 self.shrink(&inode, inode.size())?;
                 self.mark_dirty(&inode);
@@ -75,13 +81,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Drops all that the file has from `size` on, and then the inode too if it is deleted.
     fn shrink(&self, inode: &Arc<Inode>, size: u64) -> Result<()> {
         let _recording = inode.recording.lock();
         // Memory and the catalog disagree until the end, so there is no way back from an error.
         self.store.vital(self.drop_pages(inode, size))
     }
 
+    /// Drops all that the file has from `size` on, and then the inode too if it is deleted.
     fn drop_pages(&self, inode: &Arc<Inode>, size: u64) -> Result<()> {
         let (first_dropped, kept_bytes) =
             (size.div_ceil(PAGE_BYTES as u64), size as usize % PAGE_BYTES);
