@@ -25,6 +25,7 @@ const SEALED: *mut () = without_provenance_mut(1);
 /// Null, [`SEALED`], a leaked `Arc<T>` at height 0, or a leaked `Box<Node>` above that.
 type Slot = AtomicPtr<()>;
 type Node = [Slot; FANOUT];
+pub(crate) const NODE_BYTES: usize = size_of::<Node>();
 
 /// A concurrent map from indexes below 2^48 to shared values.
 pub struct SxArray<T> {

@@ -137,6 +137,7 @@ impl Engine {
             flushed.iter().try_for_each(|index| self.wait_for_flush(inode, *index))?;
             let reached = left.first().map_or(size, |next| size.min(page_start(*next)));
             self.record(inode, flushed, reached, left.is_empty())?;
+            self.trim();
             if left.is_empty() {
                 return Ok(());
             }

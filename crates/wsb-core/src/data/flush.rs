@@ -141,9 +141,10 @@ impl<'a> Flusher<'a> {
     fn freeze(&mut self, inode: &Arc<Inode>, shared: &SharedPage, page: &mut Page) -> Added {
         let engine = self.engine;
         let file_bytes = inode.bytes_in_page(page.index);
+        let fill = if engine.has_too_many_patches() { Fill::Always } else { self.policy.fill };
+        let policy = Policy { fill, ..self.policy };
         let fill_whole_pages = engine.tuning.fill_whole_pages;
-        let circumstances =
-            Circumstances { policy: self.policy, file_bytes, may_patch: true, fill_whole_pages };
+        let circumstances = Circumstances { policy, file_bytes, may_patch: true, fill_whole_pages };
         let mut plan = plan(page, circumstances);
         let mut charge = u64::from(plan.patch.count_ones()) * BLOCKS_PER_PATCH;
         if charge > 0 && !engine.store.available.try_take(charge) {
@@ -173,6 +174,9 @@ impl<'a> Flusher<'a> {
         let mut bases = PerBlock::default();
         if let Some(map) = &mut page.map {
             map.unrecorded.charged_blocks += charge;
+            if !policy.log_only {
+                engine.note_deferred_reads((plan.patch & map.mapped()).count_ones());
+            }
             for block in bits(plan.write & !scrap.segments.whole_blocks()) {
                 if let Some(stored) = map.block(block).filter(|_| has_bit(plan.read, block)) {
                     bases.insert(block, (stored, map.patch(block).cloned()));

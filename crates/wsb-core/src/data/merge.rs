@@ -3,6 +3,8 @@
 //! Nothing depends on it. It frees catalog space and makes later reads cheaper.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Engine;
@@ -12,6 +14,7 @@ use super::page::Page;
 use super::plan::{Policy, is_worth_merging};
 use crate::error::Result;
 use crate::sync::Mutex;
+use crate::units::BLOCK_BYTES;
 
 /// The queue may take this fraction of the heap's limit. A page that finds it full is queued when
 /// it is next read.
@@ -24,7 +27,11 @@ struct Waiting {
 }
 
 #[derive(Default)]
-pub(super) struct MergeQueue(Mutex<VecDeque<Waiting>>);
+pub(super) struct MergeQueue {
+    pages: Mutex<VecDeque<Waiting>>,
+    /// About how many patches stand in for reads that are still to be done.
+    deferred_reads: AtomicUsize,
+}
 
 impl Engine {
     /// Queues a page whose map has patches that should become blocks.
@@ -35,15 +42,27 @@ impl Engine {
         {
             return;
         }
-        let mut queue = self.merges.0.lock();
+        let mut queue = self.merges.pages.lock();
         if queue.len() * size_of::<Waiting>() < self.limits.heap_bytes / QUEUE_SHARE {
             queue.push_back(Waiting { inode: inode.id, index: page.index, since: Instant::now() });
             page.awaits_merge = true;
         }
     }
 
+    pub(super) fn note_deferred_reads(&self, blocks: u32) {
+        if blocks > 0 {
+            self.merges.deferred_reads.fetch_add(blocks as usize, Relaxed);
+        }
+    }
+
+    /// Beyond what one checkpoint holds, each patch is written and read several times, which costs
+    /// more than the read that it puts off.
+    pub(super) fn has_too_many_patches(&self) -> bool {
+        self.merges.deferred_reads.load(Relaxed) > self.limits.heap_bytes / BLOCK_BYTES
+    }
+
     pub(super) fn pending_merges(&self) -> usize {
-        self.merges.0.lock().len()
+        self.merges.pages.lock().len()
     }
 
     /// Merges about one job's worth of pages that have waited `age`. Returns how many it took.
@@ -51,7 +70,7 @@ impl Engine {
         let (mut flusher, mut taken) = (Flusher::new(self, Policy::TIDY), 0);
         while flusher.moved_blocks < JOB_BLOCKS && taken < JOB_BLOCKS {
             let Some(Waiting { inode, index, .. }) =
-                self.merges.0.lock().pop_front_if(|next| next.since.elapsed() >= age)
+                self.merges.pages.lock().pop_front_if(|next| next.since.elapsed() >= age)
             else {
                 break;
             };
@@ -72,6 +91,8 @@ impl Engine {
             }
         }
         flusher.submit()?;
+        let merged = if self.pending_merges() == 0 { usize::MAX } else { flusher.moved_blocks };
+        self.merges.deferred_reads.update(Relaxed, Relaxed, |reads| reads.saturating_sub(merged));
         self.trim();
         Ok(taken)
     }

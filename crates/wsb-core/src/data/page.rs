@@ -11,6 +11,7 @@ use super::patch::Patch;
 use super::scrap::Scrap;
 use super::segments::Segments;
 use crate::memory::Frames;
+use crate::sxarray::NODE_BYTES;
 use crate::sync::Mutex;
 use crate::units::{BLOCK_BYTES, bits, block_range, blocks_touched, has_bit, overlap, relative};
 
@@ -43,6 +44,8 @@ pub(super) struct Page {
     pub in_clock: bool,
     pub referenced: bool,
     pub awaits_merge: bool,
+    /// It had no neighbour at birth, so it may have an SXArray node to itself.
+    pub is_isolated: bool,
     /// What the volume's memory accounts have for this page.
     pub counted: Footprint,
 }
@@ -78,7 +81,11 @@ impl Page {
         let map = self.map.as_ref().map_or(0, |map| map.heap_bytes());
         let cache = self.cache.as_ref().map_or(0, |_| size_of::<Frames>());
         Footprint {
-            heap_bytes: FIXED_BYTES + scraps + map + cache,
+            heap_bytes: FIXED_BYTES
+                + usize::from(self.is_isolated) * NODE_BYTES
+                + scraps
+                + map
+                + cache,
             cached_frames: self.cached().count_ones() as usize,
         }
     }

@@ -113,6 +113,7 @@ impl Engine {
 
 /// Runs once the page is in the SXArray, so a truncate either finds it or has lowered these ends.
 fn begin_life(inode: &Inode, index: u64, page: &mut Page) {
+    page.is_isolated = index >= PAGE_BLOCKS as u64 && inode.pages.get(index ^ 1).is_none();
     let first_block = index * PAGE_BLOCKS as u64;
     let dense_blocks =
         inode.dense_end.load(SeqCst).saturating_sub(first_block).min(PAGE_BLOCKS as u64);

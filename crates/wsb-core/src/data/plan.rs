@@ -18,7 +18,6 @@ const DENSE_BLOCKS: u32 = 48;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fill {
     Never,
-    DensePages,
     Always,
 }
 
@@ -39,7 +38,7 @@ impl Policy {
     /// A writer found the dirty budget spent.
     pub const WRITER: Self = Self::STREAM;
     /// The background keeps ahead of the writers.
-    pub const PRESSURE: Self = Self { fill: Fill::DensePages, ..Self::STREAM };
+    pub const PRESSURE: Self = Self { fill: Fill::Always, ..Self::STREAM };
     /// Somebody waits for a commit.
     pub const COMMIT: Self = Self { keep_clean: true, ..Self::STREAM };
     /// The same, with little dirty data.
@@ -100,9 +99,9 @@ pub(super) fn plan(page: &Page, circumstances: Circumstances) -> Plan {
     let (candidates, patchable) = match policy.fill {
         _ if fill_whole_pages => (changed | map.mapped(), 0),
         _ if policy.log_only => (dirty, dirty),
-        Fill::DensePages | Fill::Always if is_dense => (changed | map.mapped(), tiny),
+        Fill::Always if is_dense => (changed | map.mapped(), tiny),
         Fill::Always => (changed, tiny),
-        Fill::DensePages | Fill::Never => (dirty, tiny | needs_read),
+        Fill::Never => (dirty, tiny | needs_read),
     };
     let patchable = patchable & !crowded & if may_patch { ALL_BLOCKS } else { !dirty };
     let write = candidates & !patchable;
