@@ -6,7 +6,7 @@ use std::sync::{Mutex, RwLock};
 use std::thread;
 
 use fastrand::Rng;
-use libc::{EEXIST, EINVAL, EISDIR, ENOENT, ENOTDIR, ENOTEMPTY, ESTALE};
+use libc::{EEXIST, EINVAL, EISDIR, ENOENT, ENOSPC, ENOTDIR, ENOTEMPTY, ESTALE};
 use wsb_core::{Allocate, FileType, OpenOptions, Volume};
 
 use crate::harness::content::Content;
@@ -280,6 +280,42 @@ fn deleting_a_file_during_its_commit_leaks_nothing() {
         thread::sleep(std::time::Duration::from_micros(random.u64(..300)));
         volume.remove_file(thread.to_string()).unwrap();
     });
+    assert_nothing_leaks(&simulator, &volume, &empty);
+}
+
+/// One thread takes every block that comes free, while the others overwrite what they have.
+#[test]
+fn overwrites_work_while_the_volume_is_kept_full() {
+    let simulator = formatted(&[SMALL_DEVICE], 0);
+    let volume = open_racing(&simulator);
+    let empty = volume.space();
+    let whole = pattern(0, 2 * MIB);
+    let create = |thread: u64| volume.create_file(thread.to_string()).unwrap();
+    let files: Vec<_> = (0..THREADS).map(create).collect();
+    files.iter().for_each(|file| file.write_all_at(&whole, 0).unwrap());
+    let refusals = AtomicU64::new(0);
+
+    in_parallel(400 * setting("WSB_REPEAT", 1), |thread, random| {
+        let file = &files[thread as usize];
+        let len_max = 100 << random.u8(..14);
+        let (offset, len) = (random.usize(..MIB as usize), random.usize(1..len_max));
+        match (thread, random.u8(..20)) {
+            (_, 0 | 1) => file.sync_all().unwrap(),
+            (_, 2) => any_step(&volume, random),
+            (0, 3) => file.set_len(file.len() / 10 * 9).unwrap(),
+            (0, _) => {
+                if let Err(error) = file.append(&whole[..len]) {
+                    assert_eq!(error.errno(), ENOSPC, "{error}");
+                    refusals.fetch_add(1, SeqCst);
+                }
+            }
+            _ => file.write_all_at(&whole[offset..][..len], offset as u64).unwrap(),
+        }
+    });
+
+    assert!(refusals.into_inner() > 0, "the volume never filled");
+    (1..THREADS).for_each(|thread| assert!(volume.read(thread.to_string()).unwrap() == whole));
+    drop(files);
     assert_nothing_leaks(&simulator, &volume, &empty);
 }
 

@@ -6,16 +6,18 @@ use std::thread;
 use wsb_core::Allocate::{Punch, Reserve, Zero};
 use wsb_core::RenameMode::{Exchange, Replace};
 use wsb_core::Step::*;
-use wsb_core::{FormatOptions, Stats, Volume, XattrMode};
+use wsb_core::simulator::Simulator;
+use wsb_core::{FormatOptions, Options, Stats, Volume, XattrMode};
 
 use crate::harness::explore::Explorer;
+use crate::harness::observe::{assert_same_tree, observe};
 use crate::harness::workload::Operation::{self, *};
 use crate::harness::workload::{Reach, random_workload};
 use crate::harness::*;
 
 /// Cuts the power at every device operation of `workload`, on one device and on two, on a volume
 /// where `before` has run. Returns the statistics of the last run.
-pub fn every_crash_point(before: &[Operation], workload: &[Operation]) -> Stats {
+fn every_crash_point(before: &[Operation], workload: &[Operation]) -> Stats {
     let run = |sizes_bytes: &[u64]| {
         let _context = Context(|| format!("the run on {} devices", sizes_bytes.len()));
         let mut explorer = Explorer::new(sizes_bytes, setting("WSB_SEED", 0));
@@ -105,6 +107,21 @@ fn a_truncate_does_not_save_a_length_ahead_of_its_data() {
     ]);
 }
 
+/// With so little memory, each of these jobs takes several log commits and checkpoints.
+#[test]
+fn long_commits_truncates_and_deletes_are_cut_short() {
+    let scatter = |shift: u64| (0..300).map(move |index| Write(0, index * 30_011 + shift, 900));
+    let mut workload = vec![Open(0, "a"), Open(1, "b")];
+    workload.extend(scatter(0).chain([Fsync(0), SetLen(0, 100), Fsync(1)]));
+    workload.extend(scatter(7).chain([Rename("a", "b", Replace), SyncPath("b")]));
+    workload.extend(scatter(500).chain([Sync, Fallocate(0, 9000, 6 * MIB, Punch), Fsync(0)]));
+    workload.extend([Unlink("b"), Close(0), Sync]);
+    let mut explorer = Explorer::new(&[SMALL_DEVICE], 0);
+    (explorer.options, explorer.recovery_memory_bytes) = (with_memory(TINY_MEMORY), TINY_MEMORY);
+    explorer.cuts = 1;
+    explorer.explore(&workload);
+}
+
 #[test]
 fn open_unlinked_files_are_reclaimed() {
     #[rustfmt::skip]
@@ -125,6 +142,33 @@ fn blocks_are_not_reused_while_a_crash_could_need_them() {
     explorer.explore(
         &[&[Open(0, "a")], &[&round[..], &round, &other].concat().repeat(24)[..]].concat(),
     );
+}
+
+/// A killed checkpoint is visible before it is durable. Recovery must not reuse what it freed.
+#[test]
+fn a_kill_in_a_checkpoint_and_then_a_power_cut() {
+    let round = [Write(0, 0, PAGE), Fsync(0), Background(Checkpoint), Append(1, 1), Fsync(1)];
+    let cleanup = [OpenUnnamed(2), Sync, Write(0, 0, PAGE), Sync, Background(Checkpoint)];
+    every_crash_point(COLD_FILE, &[&[Open(0, "a"), Open(1, "b")], &round[..], &cleanup].concat());
+}
+
+#[test]
+fn what_is_seen_after_a_kill_survives_a_power_cut() {
+    let mut explorer = Explorer::new(&[SMALL_DEVICE; 2], 0);
+    let (_volume, mut driver) = explorer.mount();
+    explorer.simulator.record(1);
+    driver.run(&random_workload(Reach::Blocks, 100, 3)).unwrap();
+    let read_only = Options { read_only: true, ..with_memory(TINY_MEMORY) };
+    let contents = |simulator: &Simulator| {
+        let volume = Volume::open_stepped(simulator.devices(), &read_only).unwrap();
+        observe(&volume, volume.metadata("work-0").unwrap().id).unwrap()
+    };
+    for point in explorer.simulator.take_recorded() {
+        let restarted = point.start(0);
+        let seen = contents(&restarted);
+        let rebooted = restarted.snapshot().cut_power(point.clock()).start(0);
+        assert_same_tree(&contents(&rebooted), &seen);
+    }
 }
 
 #[test]

@@ -176,18 +176,27 @@ fn a_bad_read_is_an_error_that_passes() {
 }
 
 #[test]
-fn a_failed_read_in_recovery_is_not_taken_for_the_end_of_the_log() {
-    let simulator = formatted(&[SMALL_DEVICE], 0);
+fn a_recovery_that_meets_an_error_loses_nothing() {
+    let simulator = formatted(&[SMALL_DEVICE; 2], 0);
     let (_volume, mut driver) = mount(&simulator, &Model::default()).unwrap();
     driver.run(MIXED).unwrap();
     let crashed = simulator.snapshot().cut_power(0);
-    at_every_request(Fault::ReadError, |arm| {
-        let simulator = crashed.start(0);
-        arm(&simulator);
-        let read = || observe(&mount(&simulator, &Model::default())?.0, InodeId::ROOT);
-        assert_same_tree(&read().or_else(|_| read()).unwrap(), driver.history.latest());
-        simulator
-    });
+    for fault in [Fault::ReadError, Fault::WriteError, Fault::FlushError] {
+        at_every_request(fault, |arm| {
+            let simulator = crashed.start(0);
+            arm(&simulator);
+            let read = |simulator: &Simulator| {
+                observe(&mount(simulator, &Model::default())?.0, InodeId::ROOT)
+            };
+            match read(&simulator) {
+                Ok(found) => assert_same_tree(&found, driver.history.latest()),
+                Err(error) => assert_blames(&error, &simulator.struck().expect("a cause")),
+            }
+            let rebooted = simulator.snapshot().cut_power(simulator.clock()).start(0);
+            assert_same_tree(&read(&rebooted).unwrap(), driver.history.latest());
+            simulator
+        });
+    }
 }
 
 #[test]
@@ -203,6 +212,23 @@ fn a_flipped_bit_in_any_block_is_harmless_or_reported() {
         }
     });
     assert!(reported > PAGE / BLOCK, "only {reported} flips were noticed");
+}
+
+#[test]
+fn damage_to_one_superblock_copy_is_harmless() {
+    let (snapshot, model) = mixed_volume();
+    for device in 0..2 {
+        let blocks = snapshot.contents(device).blocks();
+        let copies = blocks.filter(|(_, block)| block.starts_with(b"WSBuffer"));
+        let offsets: Vec<_> = copies.map(|(number, _)| number * BLOCK).collect();
+        assert!(offsets.len() > 1, "one copy is not enough");
+        for byte in offsets.into_iter().flat_map(|start| (start..start + 400).step_by(4)) {
+            let _context = Context(|| format!("byte {byte} of device {device}"));
+            let damaged = snapshot.flip_bit(device, byte * 8).start(0);
+            mount(&damaged, &model).and_then(|(_, driver)| driver.verify()).unwrap();
+            assert_clean(&damaged);
+        }
+    }
 }
 
 #[test]

@@ -6,5 +6,6 @@ mod crashes;
 mod faults;
 mod full_volumes;
 mod harness;
+mod overtaken_reads;
 mod reference;
 mod self_checks;

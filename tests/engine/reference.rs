@@ -10,7 +10,7 @@ use crate::harness::workload::{HANDLES, Operation, Reach, seeded, workloads};
 use crate::harness::*;
 
 /// Runs each session in a mount of its own, then deletes everything.
-pub fn run_sessions(sizes_bytes: &[u64], memory_bytes: u64, sessions: &[impl AsRef<[Operation]>]) {
+fn run_sessions(sizes_bytes: &[u64], memory_bytes: u64, sessions: &[impl AsRef<[Operation]>]) {
     let simulator = formatted(sizes_bytes, 0);
     let empty = open_stepped(&simulator, memory_bytes).space();
     let mut model = Model::default();

@@ -137,7 +137,7 @@ impl Explorer {
                 let interrupt = self.random.u8(..16) == 0;
                 self.judge_state(&state, point.clock(), histories, interrupt);
             }
-            if point.has_cached_writes() && self.random.u8(..4) == 0 {
+            if point.has_cached_writes() && self.random.u64(..8) < self.cuts {
                 let _context = Context(|| "a kill, which keeps the devices' caches".into());
                 self.judge_state(point, point.clock(), histories, true);
             }
@@ -152,8 +152,9 @@ impl Explorer {
         histories: &[&History],
         interrupt: bool,
     ) {
+        // On a copy, since even a check flushes the caches that a kill leaves.
+        assert_clean(&state.start(0));
         let simulator = state.start(self.random.u64(..));
-        assert_clean(&simulator);
         if interrupt {
             simulator.record(1);
         }
