@@ -319,6 +319,24 @@ fn overwrites_work_while_the_volume_is_kept_full() {
     assert_nothing_leaks(&simulator, &volume, &empty);
 }
 
+/// A loser that finds the file under both names, before and after the move, must not take them
+/// for two links to it.
+#[test]
+fn only_one_of_several_equal_renames_succeeds() {
+    const ROUNDS: u64 = 20_000;
+    let volume = open_racing(&formatted(&[64 * MIB], 0));
+    let (calls, wins) = (AtomicU64::new(0), AtomicU64::new(0));
+    let round_end = std::sync::Barrier::new(THREADS as usize);
+    volume.create_file("0").unwrap();
+    in_parallel(ROUNDS, |_, _| {
+        let round = calls.fetch_add(1, SeqCst) / THREADS;
+        let outcome = volume.rename(round.to_string(), (round + 1).to_string());
+        wins.fetch_add(outcome.is_ok().into(), SeqCst);
+        round_end.wait();
+    });
+    assert_eq!(wins.into_inner(), ROUNDS);
+}
+
 #[test]
 fn one_thread_wins_each_name() {
     const NAMES: u64 = 300;

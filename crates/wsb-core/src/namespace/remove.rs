@@ -67,10 +67,15 @@ impl Inodes {
         loop {
             let (from, to) = (self.place(&directory, name)?, self.place(&new_directory, new_name)?);
             let (_, source) = from.occupant()?;
+            let is_same_file = to.occupant().is_ok_and(|(_, target)| target.id == source.id);
+            // The lookups may have seen the file before and after another thread's rename.
+            if is_same_file && self.lock_places([&from, &to])?.is_none() {
+                continue;
+            }
             match (mode, &to.found) {
                 (RenameMode::NoReplace, Some(_)) => return Err(Error::code(libc::EEXIST)),
                 (RenameMode::Exchange, None) => return Err(Error::code(libc::ENOENT)),
-                (_, Some((_, target))) if target.id == source.id => return Ok(None),
+                _ if is_same_file => return Ok(None),
                 (RenameMode::Exchange, Some((_, target))) => {
                     [source, target].into_iter().try_for_each(|it| self.engine.commit(it))?
                 }
