@@ -88,12 +88,13 @@ pub fn rename_mode(flags: RenameFlags) -> Result<RenameMode> {
     }
 }
 
-pub fn xattr_mode(flags: XattrFlags) -> Result<XattrMode> {
-    match flags {
-        XattrFlags::XATTR_CREATE => Ok(XattrMode::Create),
-        XattrFlags::XATTR_REPLACE => Ok(XattrMode::Replace),
-        _ if flags.is_empty() => Ok(XattrMode::Any),
-        _ => Err(Refusal(libc::EINVAL)),
+pub fn xattr_mode(flags: XattrFlags) -> XattrMode {
+    if flags.contains(XattrFlags::XATTR_CREATE) {
+        XattrMode::Create
+    } else if flags.contains(XattrFlags::XATTR_REPLACE) {
+        XattrMode::Replace
+    } else {
+        XattrMode::Any
     }
 }
 

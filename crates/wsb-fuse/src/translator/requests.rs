@@ -256,8 +256,8 @@ impl Filesystem for Requests {
         &self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: XattrFlags, _: u32,
         drops_set_gid: bool, reply: ReplyEmpty,
     ) {
-        let outcome = convert::xattr_mode(flags)
-            .and_then(|mode| self.0.set_xattr(id(inode), name, value, mode, drops_set_gid));
+        let mode = convert::xattr_mode(flags);
+        let outcome = self.0.set_xattr(id(inode), name, value, mode, drops_set_gid);
         answer!(reply, outcome, () => reply.ok());
     }
 
