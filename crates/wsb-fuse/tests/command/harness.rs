@@ -157,18 +157,6 @@ impl Scratch {
         table.lines().find(|line| line.contains(&point)).map(String::from)
     }
 
-    /// Sends a signal to the daemon, and waits until it has let go of everything.
-    pub fn signal_daemon(&self, signal: Signal) {
-        let pid = self.daemon();
-        rustix::process::kill_process(pid, signal).unwrap();
-        wait_until("the daemon's end", || {
-            let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-            threads.into_iter().all(|thread| {
-                fs::read_dir(thread.path().join("fd")).map_or(true, |files| files.count() == 0)
-            })
-        });
-    }
-
     /// Unmounts `a.img`, requires it to be clean and mounts it again.
     #[track_caller]
     pub fn remount(&self) {
@@ -211,6 +199,17 @@ impl Drop for LoopDevice {
     fn drop(&mut self) {
         _ = Command::new("losetup").args(["-d", &self.0]).status();
     }
+}
+
+/// Sends a signal to a daemon, and waits until it has let go of everything.
+pub fn end_daemon(pid: Pid, signal: Signal) {
+    rustix::process::kill_process(pid, signal).unwrap();
+    wait_until("the daemon's end", || {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        threads.into_iter().all(|thread| {
+            fs::read_dir(thread.path().join("fd")).map_or(true, |files| files.count() == 0)
+        })
+    });
 }
 
 /// The limit only turns a hang into a failure.

@@ -6,11 +6,11 @@ use std::fs::{self, File};
 use std::io::{Result, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustix::process::Signal;
 
-use crate::harness::{MIB, Scratch, noise, wait_until};
+use crate::harness::{MIB, Scratch, end_daemon, noise, wait_until};
 
 /// Unaligned, and small enough that all slots lie in one page, where writes are never torn.
 const SLOT_BYTES: usize = 3001;
@@ -102,16 +102,19 @@ fn verify_document(path: &Path, steps: u64) {
 /// Runs every workload in `directory` until each has made some steps, then kills the daemon.
 fn write_until_killed(scratch: &Scratch, directory: &Path, steps_min: u64) -> [u64; 4] {
     let acknowledged = [const { AtomicU64::new(0) }; 4];
+    let (daemon, is_killed) = (scratch.daemon(), &AtomicBool::new(false));
     std::thread::scope(|scope| {
         let start = |(workload, steps): (&'static Workload, _)| {
             let (path, steps): (_, &AtomicU64) = (directory.join(workload.name), steps);
             scope.spawn(move || {
-                loop {
+                let error = loop {
                     match (workload.write)(&path, steps.load(Relaxed)) {
                         Ok(()) => steps.fetch_add(1, Relaxed),
-                        Err(error) => return error,
+                        Err(error) => break error,
                     };
-                }
+                };
+                // The kill itself gives EIO to a request that the daemon was just receiving.
+                assert!(is_killed.load(Relaxed), "{path:?} failed before the kill: {error}");
             })
         };
         let writers: Vec<_> = WORKLOADS.iter().zip(&acknowledged).map(start).collect();
@@ -119,11 +122,8 @@ fn write_until_killed(scratch: &Scratch, directory: &Path, steps_min: u64) -> [u
             acknowledged.iter().all(|steps| steps.load(Relaxed) >= steps_min)
                 || writers.iter().any(|writer| writer.is_finished())
         });
-        scratch.signal_daemon(Signal::KILL);
-        for error in writers.into_iter().map(|writer| writer.join().unwrap()) {
-            let errno = error.raw_os_error();
-            assert!(matches!(errno, Some(libc::ENOTCONN | libc::ECONNABORTED)), "{error}");
-        }
+        is_killed.store(true, Relaxed);
+        end_daemon(daemon, Signal::KILL);
     });
     acknowledged.map(AtomicU64::into_inner)
 }

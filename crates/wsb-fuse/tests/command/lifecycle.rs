@@ -7,7 +7,9 @@ use std::os::unix::fs::FileExt;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, Signal};
 
-use crate::harness::{MIB, Scratch, assert_fails, assert_holds, noise, open, wait_until};
+use crate::harness::{
+    MIB, Scratch, assert_fails, assert_holds, end_daemon, noise, open, wait_until,
+};
 
 #[test]
 fn signals_unmount_and_keep_unsynced_data() {
@@ -17,7 +19,7 @@ fn signals_unmount_and_keep_unsynced_data() {
         let content = noise(signal.as_raw() as u64, MIB + 5);
         let daemon = scratch.start_daemon("a.img");
         fs::write(scratch.file("unsynced"), &content).unwrap();
-        scratch.signal_daemon(signal);
+        end_daemon(scratch.daemon(), signal);
         let output = daemon.wait_with_output().unwrap();
         assert!(output.status.success(), "{output:?}");
         assert_eq!(scratch.mount_entry(), None);
@@ -35,7 +37,7 @@ fn a_busy_mount_resists_umount_but_not_a_signal() {
     file.write_all(b"before ").unwrap();
     scratch.refuses("umount mnt", 1, "busy");
     file.write_all(b"after").unwrap();
-    scratch.signal_daemon(Signal::TERM);
+    end_daemon(scratch.daemon(), Signal::TERM);
     assert_eq!(scratch.mount_entry(), None);
     assert_fails(file.write_all(b"too late"), Errno::NOTCONN);
     scratch.succeeds("mount a.img mnt");
@@ -72,7 +74,7 @@ fn syncfs_makes_everything_durable_or_else_the_timer_does() {
         wait_until("the timer's flush", || scratch.stats()["dirty_bytes"] == 0);
         open(&scratch.file("barrier")).sync_all().unwrap();
     }
-    scratch.signal_daemon(Signal::KILL);
+    end_daemon(scratch.daemon(), Signal::KILL);
     scratch.succeeds("mount a.img mnt");
     assert_holds(&scratch.file("file"), &noise(1, 100_000));
 }
@@ -82,7 +84,7 @@ fn umount_clears_a_dead_mount() {
     need!(Fuse);
     let scratch = Scratch::mounted("defaults");
     let _held = open(&scratch.file("held"));
-    scratch.signal_daemon(Signal::KILL);
+    end_daemon(scratch.daemon(), Signal::KILL);
     scratch.refuses("stats mnt", 1, "died");
     assert!(scratch.succeeds("umount mnt/").contains("died"));
     assert_eq!(scratch.mount_entry(), None);

@@ -14,7 +14,9 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::process::Signal;
 
-use crate::harness::{KIB, MIB, Scratch, assert_fails, assert_holds, noise, open, wait_until};
+use crate::harness::{
+    KIB, MIB, Scratch, assert_fails, assert_holds, end_daemon, noise, open, wait_until,
+};
 
 #[test]
 fn every_kind_of_name_survives_a_remount() {
@@ -100,7 +102,7 @@ fn nameless_files_live_while_they_are_held_and_no_longer() {
     orphan.write_all_at(&content, 0).unwrap();
     fs::remove_file(scratch.file("orphan")).unwrap();
     orphan.sync_all().unwrap();
-    scratch.signal_daemon(Signal::KILL);
+    end_daemon(scratch.daemon(), Signal::KILL);
     scratch.succeeds("mount a.img mnt");
     wait_until("the space of an orphan", || free_blocks() > all_but_a_few);
 }
