@@ -65,6 +65,8 @@ impl Mount {
         };
         let answer = match read() {
             Err(Errno::ACCESS) if rustix::process::geteuid().is_root() => self.as_owner(read),
+            // A daemon that is killed while it receives a request fails that one with EIO.
+            Err(Errno::IO) => read(),
             answer => answer,
         };
         match answer {
