@@ -41,6 +41,11 @@ impl Error {
         Self { errno, ..self }
     }
 
+    /// Marks damage as the reason why a volume does not open.
+    pub(crate) fn unopenable(self) -> Self {
+        if self.errno == libc::EIO { self.with_errno(libc::EUCLEAN) } else { self }
+    }
+
     /// The error number that a system call would have returned.
     pub fn errno(&self) -> i32 {
         self.errno

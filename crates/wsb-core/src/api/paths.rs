@@ -110,6 +110,10 @@ impl Volume {
             let directory = *directory;
             match entries.next().transpose()? {
                 Some(entry) if entry.file_type == FileType::Directory => {
+                    if open.iter().any(|(_, _, above, _)| *above == entry.id) {
+                        return Err(Error::damage("a directory is inside itself")
+                            .about(path.as_ref().display()));
+                    }
                     open.push((
                         directory,
                         entry.name,

@@ -210,9 +210,10 @@ impl Copier<'_> {
         while let Some(id) = open.pop() {
             let (Found { record, entries, .. }, path) =
                 (&self.found[&id], self.placed[&id].clone());
-            let missing = record.map_or(0, |it| it.size.saturating_sub(entries.len() as u64));
-            if missing > 0 {
-                self.lose(&path, format!("{missing} of its entries are lost"));
+            match record.map(|record| record.size.saturating_sub(entries.len() as u64)) {
+                Some(0) => {}
+                Some(missing) => self.lose(&path, format!("{missing} of its entries are lost")),
+                None => self.lose(&path, "some of its entries may be lost"),
             }
             for (name, child) in entries {
                 if self.place(*child, &path.join(name))? {

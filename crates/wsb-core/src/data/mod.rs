@@ -52,7 +52,7 @@ pub use self::record::FileType;
 pub(crate) use self::record::{InodeRecord, SET_GID, SET_UID, Timestamp};
 use self::usage::{Limits, Usage};
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::options::{Options, Tuning};
 use crate::sharded::Counter;
@@ -132,7 +132,7 @@ impl Engine {
             counters: Counters::default(),
         };
         if access == Access::ReadWrite {
-            engine.clean_up()?;
+            engine.clean_up().map_err(Error::unopenable)?;
         }
         Ok(engine)
     }

@@ -253,19 +253,30 @@ fn key(inode: u64, page: u64, part: usize) -> Key {
     Key::new(inode, Kind::Page, page << PART_BITS | part as u64)
 }
 
+fn keys(inode: u64, pages: Range<u64>) -> Range<Key> {
+    key(inode, pages.start, 0)..key(inode, pages.end, 0)
+}
+
 /// The pages of a file that have anything in the catalog, in order.
-pub(crate) struct StoredPages<'a>(Peekable<Scan<'a>>);
+pub(crate) struct StoredPages<'a> {
+    catalog: &'a Catalog,
+    entries: Peekable<Scan<'a>>,
+}
 
 impl<'a> StoredPages<'a> {
     pub fn new(catalog: &'a Catalog, inode: u64, pages: Range<u64>) -> Self {
-        Self(catalog.scan(key(inode, pages.start, 0)..key(inode, pages.end, 0)).peekable())
+        Self { catalog, entries: catalog.scan(keys(inode, pages)).peekable() }
     }
 
     fn finish_page(&mut self, (first_key, first_value): (Key, Value)) -> Result<(u64, PageMap)> {
         let (page, mut map) = (first_key.index() >> PART_BITS, PageMap::default());
-        // An error may hide more of this page.
-        let is_same_page = |next: &Result<(Key, Value)>| !matches!(next, Ok((key, _)) if key.index() >> PART_BITS != page);
-        let rest = std::iter::from_fn(|| self.0.next_if(is_same_page));
+        let (catalog, inode) = (self.catalog, first_key.inode);
+        let is_same_page = |next: &Result<(Key, Value)>| match next {
+            Ok((key, _)) => key.index() >> PART_BITS == page,
+            // A damaged node may hide more of this page, or start only after it.
+            Err(_) => catalog.scan(keys(inode, page..page + 1)).any(|entry| entry.is_err()),
+        };
+        let rest = std::iter::from_fn(|| self.entries.next_if(is_same_page));
         for entry in std::iter::once(Ok((first_key, first_value))).chain(rest) {
             let (key, value) = entry?;
             let decoded = map.decode_part(key.index() as usize % (1 << PART_BITS), value);
@@ -282,6 +293,6 @@ impl Iterator for StoredPages<'_> {
     type Item = Result<(u64, PageMap)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.0.next()?.and_then(|first| self.finish_page(first)))
+        Some(self.entries.next()?.and_then(|first| self.finish_page(first)))
     }
 }

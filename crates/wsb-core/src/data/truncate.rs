@@ -12,7 +12,7 @@ use super::page::Life;
 use super::page_map::{PAGES_MAX, StoredPages};
 use super::record::{FileType, InodeRecord};
 use super::write::checked_end;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{Key, Kind, Tally, Transaction};
 use crate::sync::MutexGuard;
 use crate::units::{PAGE_BLOCKS, PAGE_BYTES};
@@ -60,7 +60,13 @@ impl Engine {
     /// Finishes the deletes and truncates that a crash interrupted.
     pub(super) fn clean_up(&self) -> Result<()> {
         for mark in self.store.catalog.scan(Key::all_of(0, Kind::Cleanup)) {
-            let inode = self.inode(mark?.0.index())?;
+            let id = mark?.0.index();
+            let inode = self.inode(id).map_err(|error| match error.errno() {
+                libc::ESTALE => {
+                    Error::damage(format!("inode {id} is marked for cleanup but does not exist"))
+                }
+                _ => error,
+            })?;
             let mut attributes = inode.attributes();
             let is_orphan = attributes.record.links == 0;
             (attributes.marked, attributes.truncating, attributes.deleted) =

@@ -147,8 +147,14 @@ impl Inodes {
         }
         let mut paths =
             BTreeMap::from_iter(ids.get(&InodeId::ROOT.0).map(|root| (*root, PathBuf::from("/"))));
-        let named =
-            ids.iter().filter(|id| record(**id).is_none_or(|record| record.links > 0)).count();
+        let is_orphan = |id: u64| {
+            record(id).is_some_and(|record| record.links == 0)
+                && matches!(
+                    self.engine.store.catalog.get(&Key::new(0, Kind::Cleanup, id & INDEX_MAX)),
+                    Ok(Some(_))
+                )
+        };
+        let named = ids.iter().filter(|id| !is_orphan(**id)).count();
         for only_likely in [true, false] {
             let (mut open, mut seen) = (vec![(InodeId::ROOT, PathBuf::from("/"))], BTreeSet::new());
             while let Some((directory, path)) = open.pop().filter(|_| paths.len() < named) {

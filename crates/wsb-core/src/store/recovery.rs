@@ -45,13 +45,10 @@ impl Store {
         io_uring: bool,
         memory_bytes: usize,
     ) -> Result<Self> {
-        let unopenable = |error: Error| {
-            if error.errno() == libc::EIO { error.with_errno(libc::EUCLEAN) } else { error }
-        };
         if access == Access::Salvage {
-            return Self::open_remains(devices, memory_bytes).map_err(unopenable);
+            return Self::open_remains(devices, memory_bytes).map_err(Error::unopenable);
         }
-        let assembled = assemble(devices).map_err(unopenable)?;
+        let assembled = assemble(devices).map_err(Error::unopenable)?;
         let devices = Arc::new(Devices::new(assembled.devices, io_uring));
         // What a killed process wrote is visible, but may not be durable yet.
         devices.flush_all()?;
@@ -59,7 +56,7 @@ impl Store {
             assembled.superblock.write(&devices)?;
         }
         let store = Self::new(devices, assembled.superblock, memory_bytes);
-        store.recover(access).map_err(unopenable)?;
+        store.recover(access).map_err(Error::unopenable)?;
         Ok(store)
     }
 
