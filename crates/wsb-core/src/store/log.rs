@@ -68,7 +68,7 @@ impl Ring {
         Self { first, blocks: superblock.log_slots * PAGE_BLOCKS as u64 }
     }
 
-    fn address(self, block: u64) -> BlockAddress {
+    pub fn address(self, block: u64) -> BlockAddress {
         self.first.plus((block % self.blocks) as usize)
     }
 

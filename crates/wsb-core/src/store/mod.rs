@@ -20,6 +20,8 @@ mod recovery;
 mod remains;
 mod space;
 mod superblock;
+#[cfg(test)]
+mod tests;
 mod transaction;
 mod tree;
 mod verify;
