@@ -19,6 +19,8 @@ mod data;
 mod device;
 mod error;
 mod memory;
+#[cfg(all(test, feature = "model-check"))]
+mod models;
 mod namespace;
 mod options;
 mod sharded;
