@@ -231,6 +231,34 @@ fn a_nearly_full_volume() {
     assert!(explorer.refused_for_space > 0, "the volume never filled");
 }
 
+/// To free superseded blocks, the engine logs pages of files that nobody has synced.
+#[test]
+fn reclaiming_space_logs_no_half_made_change() {
+    #[rustfmt::skip]
+    let cut_tail = vec![
+        Open(0, "a"), Append(0, 100), Fsync(0), Append(0, 2900), Background(Submit), Background(Reap),
+        SetLen(0, 2000), OverwriteBallast,
+    ];
+    #[rustfmt::skip]
+    let punched_page = vec![
+        Open(0, "a"), Append(0, 3 * PAGE), Background(Reap), Fallocate(0, 2 * PAGE, PAGE, Punch),
+        OverwriteBallast,
+    ];
+    let random = (0..6 * setting("WSB_REPEAT", 1)).map(|seed| {
+        let workload =
+            random_workload([Reach::Blocks, Reach::Boundaries][seed as usize % 2], 80, seed);
+        workload.chunks(10).flat_map(|chunk| [chunk, &[OverwriteBallast]].concat()).collect()
+    });
+    for (seed, workload) in (0..).zip([cut_tail, punched_page].into_iter().chain(random)) {
+        let _context = Context(|| format!("workload {seed}"));
+        let mut explorer = Explorer::new(&[SMALL_DEVICE], seed);
+        explorer.fill_all_but(MIB);
+        (explorer.one_in, explorer.cuts) = (8, 1);
+        let checkpoints = explorer.explore(&workload).checkpoints;
+        assert!(checkpoints > 1, "nothing was reclaimed");
+    }
+}
+
 #[test]
 fn real_threads_on_slow_devices() {
     for seed in 0..4 * setting("WSB_REPEAT", 1) {

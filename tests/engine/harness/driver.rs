@@ -221,6 +221,10 @@ impl Driver {
             SyncPath(path) => inodes.sync(self.lookup(path)?)?,
             Sync => volume.sync()?,
             Background(step) => volume.step(step)?,
+            OverwriteBallast => {
+                let ballast = inodes.open(volume.metadata("ballast")?.id)?;
+                ballast.write_all_at(&vec![0; ballast.len() as usize], 0)?;
+            }
             Unmount => volume.close()?,
             Link(handle, path) => self.with_file(handle, |file, _| {
                 let (directory, name) = self.locate(path)?;

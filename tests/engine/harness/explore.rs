@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use wsb_core::simulator::{Simulator, Snapshot};
-use wsb_core::{InodeId, Options, Stats, Volume};
+use wsb_core::{FileType, InodeId, Options, Stats, Volume};
 
-use super::driver::Driver;
-use super::model::Model;
+use super::driver::{Driver, check_read};
+use super::model::{Model, Node};
 use super::observe::observe;
 use super::oracle::History;
 use super::workload::Operation;
-use super::{Context, KIB, MIB, assert_clean, formatted, open_stepped, with_memory};
+use super::{BLOCK, Context, KIB, MIB, assert_clean, formatted, open_stepped, with_memory};
 
 /// A volume between two crashes, with one directory for each driver.
 pub struct Explorer {
@@ -124,7 +124,7 @@ impl Explorer {
             point = point.cut_power(self.random.u64(..));
         }
         self.simulator = point.start(self.random.u64(..));
-        self.durable = self.recover(&self.simulator.clone(), point.clock(), &histories).remove(0);
+        self.durable = self.recover(&self.simulator.clone(), point.clock(), &histories).1.remove(0);
         volume.stats()
     }
 
@@ -158,7 +158,7 @@ impl Explorer {
         if interrupt {
             simulator.record(1);
         }
-        self.recover(&simulator, clock, histories);
+        let (volume, found) = self.recover(&simulator, clock, histories);
         if interrupt {
             for point in simulator.take_recorded().into_iter().chain([simulator.snapshot()]) {
                 let _context =
@@ -167,9 +167,18 @@ impl Explorer {
                 self.judge_state(&state, clock, histories, false);
             }
         }
+        found
+            .iter()
+            .enumerate()
+            .for_each(|(index, tree)| assert_tails_are_zeros(&volume, index, tree));
     }
 
-    fn recover(&mut self, simulator: &Simulator, clock: u64, histories: &[&History]) -> Vec<Model> {
+    fn recover(
+        &mut self,
+        simulator: &Simulator,
+        clock: u64,
+        histories: &[&History],
+    ) -> (Arc<Volume>, Vec<Model>) {
         self.states += 1;
         let volume = open_stepped(simulator, self.recovery_memory_bytes);
         let judge = |(&root, history): (&InodeId, &&History)| {
@@ -177,7 +186,24 @@ impl Explorer {
             history.judge(&found, clock).unwrap_or_else(|complaint| panic!("{complaint}"));
             found
         };
-        self.roots.iter().zip(histories).map(judge).collect()
+        let found = self.roots.iter().zip(histories).map(judge).collect();
+        (volume, found)
+    }
+}
+
+/// Extends each file of a working directory, which would show any bytes left past its end.
+fn assert_tails_are_zeros(volume: &Volume, index: usize, tree: &Model) {
+    for (path, serial) in tree.paths.iter() {
+        let Node { attributes, content } = &tree.nodes[serial];
+        if attributes.file_type == FileType::File {
+            let id = volume.metadata(format!("work-{index}/{path}")).expect("stat").id;
+            let file = volume.inodes().open(id).expect("open");
+            let mut extended = content.clone();
+            extended.set_len(content.len + 4 * BLOCK);
+            file.set_len(extended.len).expect("extend");
+            let _context = Context(|| format!("{path}, extended from {content:?}"));
+            check_read(&file, &extended, content.len, 4 * BLOCK).expect("read");
+        }
     }
 }
 

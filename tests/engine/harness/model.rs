@@ -148,7 +148,8 @@ impl Model {
                 }
             }),
             SyncPath(path) => _ = self.existing(path)?,
-            Read(..) | Seek(..) | Fsync(_) | Fdatasync(_) | Sync | Background(_) | Unmount => {}
+            Read(..) | Seek(..) | Fsync(_) | Fdatasync(_) | Sync | Background(_) => {}
+            OverwriteBallast | Unmount => {}
         }
         self.collect_garbage();
         Ok(())

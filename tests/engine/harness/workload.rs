@@ -41,6 +41,8 @@ pub enum Operation {
     SyncPath(Path),
     Sync,
     Background(Step),
+    /// Overwrites the file that fills the volume, which makes the engine reclaim space.
+    OverwriteBallast,
     Unmount,
 }
 
