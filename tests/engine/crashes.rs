@@ -244,7 +244,7 @@ fn reclaiming_space_logs_no_half_made_change() {
         Open(0, "a"), Append(0, 3 * PAGE), Background(Reap), Fallocate(0, 2 * PAGE, PAGE, Punch),
         OverwriteBallast,
     ];
-    let random = (0..6 * setting("WSB_REPEAT", 1)).map(|seed| {
+    let random = (0..8 * setting("WSB_REPEAT", 1)).map(|seed| {
         let workload =
             random_workload([Reach::Blocks, Reach::Boundaries][seed as usize % 2], 80, seed);
         workload.chunks(10).flat_map(|chunk| [chunk, &[OverwriteBallast]].concat()).collect()

@@ -139,3 +139,12 @@ fn the_oracle_rejects_bytes_that_return_after_a_truncate() {
     assert!(allowed(&workload, &[1, 2], &[]) && allowed(&workload, &[1, 2, 4], &[]));
     assert!(!allowed(&workload, &[1, 2, 5], &[]));
 }
+
+#[test]
+fn the_oracle_allows_half_a_punch_only_until_it_is_synced() {
+    let punch = |offset, len| Fallocate(0, offset, len, wsb_core::Allocate::Punch);
+    let workload = [Open(0, "a"), Append(0, 4 * BLOCK), Fsync(0), punch(100, 2 * BLOCK), Fsync(0)];
+    assert!(allowed(&workload[..4], &[1, 2], &[punch(BLOCK, BLOCK)]));
+    assert!(!allowed(&workload[..4], &[1, 2], &[punch(BLOCK, 2 * BLOCK)]));
+    assert!(!allowed(&workload, &[1, 2], &[punch(BLOCK, BLOCK)]));
+}

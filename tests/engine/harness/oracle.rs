@@ -8,15 +8,17 @@
 //! - At that moment the file reached as far into the page as it does now. So zeros never stand in
 //!   for lost data, and an appended file is a prefix of its appends.
 //! - Truncations apply in order, each to all the pages or to none.
+//! - A punch is not promised to be atomic: its whole blocks may go before its edges do.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use wsb_core::RenameMode;
+use wsb_core::{Allocate, RenameMode};
 
-use super::PAGE;
 use super::content::Content;
 use super::model::{Model, Serial};
 use super::workload::Operation;
+use super::{BLOCK, PAGE};
 
 /// The states that a tree has been through. The first is durable.
 pub struct History {
@@ -43,6 +45,13 @@ enum Promise {
     Everything,
     /// The file's data is durable if this rename is.
     Replacement(Serial),
+}
+
+/// A file as one operation left it.
+struct Version<'a> {
+    content: &'a Content,
+    /// The whole blocks that the operation zeroed, if it was a punch.
+    punched: Option<Range<u64>>,
 }
 
 /// The earliest events that a crash may go back to.
@@ -129,9 +138,11 @@ impl History {
             complaint = found.paths.iter().find_map(|(path, serial)| {
                 let floor =
                     floors.files.get(serial).map_or(0, |&floor| floor).max(floors.all_files);
-                let nodes = begun[floor..].iter().filter_map(|event| event.after.nodes.get(serial));
-                let mut versions: Vec<_> = nodes.map(|node| &node.content).collect();
-                versions.dedup();
+                let mut versions: Vec<_> =
+                    begun[floor..].iter().filter_map(|event| event.version(*serial)).collect();
+                versions.dedup_by(|later, earlier| {
+                    later.punched.is_none() && later.content == earlier.content
+                });
                 let error = judge_content(&found.nodes[serial].content, &versions).err()?;
                 Some(format!("{path}, durable as of operation {floor}: {error}"))
             });
@@ -180,17 +191,38 @@ impl Floors {
     }
 }
 
+impl Event {
+    fn version(&self, serial: Serial) -> Option<Version<'_>> {
+        let punched = match self.operation {
+            Operation::Fallocate(handle, offset, len, Allocate::Punch | Allocate::Zero { .. })
+                if self.after.handles[handle] == Some(serial) =>
+            {
+                Some(offset.next_multiple_of(BLOCK)..(offset + len) / BLOCK * BLOCK)
+            }
+            _ => None,
+        };
+        Some(Version { content: &self.after.nodes.get(&serial)?.content, punched })
+    }
+}
+
 /// `versions` are all that the file has been, starting with the one that is durable.
-fn judge_content(found: &Content, versions: &[&Content]) -> Result<(), String> {
-    // The versions so far, each cut by the truncations that followed it.
+fn judge_content(found: &Content, versions: &[Version]) -> Result<(), String> {
+    // What a page may come from: the versions so far, each cut by the truncations that followed.
     let mut sources: Vec<Content> = Vec::new();
-    for (index, &version) in versions.iter().enumerate() {
-        for source in sources.iter_mut().filter(|source| source.len > version.len) {
-            source.set_len(version.len);
+    // The same, with every later punch applied too.
+    let mut with_punches: Vec<Content> = Vec::new();
+    for (index, Version { content, punched }) in versions.iter().enumerate() {
+        for source in sources.iter_mut().chain(&mut with_punches) {
+            source.set_len(source.len.min(content.len));
         }
-        sources.push(version.clone());
+        if let Some(blocks) = punched {
+            with_punches.iter_mut().for_each(|source| source.zero(blocks.clone()));
+            sources.extend_from_slice(&with_punches);
+        }
+        sources.push(Content::clone(content));
+        with_punches.push(Content::clone(content));
         let last_before_truncation =
-            versions.get(index + 1).is_none_or(|next| next.len < version.len);
+            versions.get(index + 1).is_none_or(|next| next.content.len < content.len);
         let explained = |page: u64| {
             let end = found.len.min((page + 1) * PAGE);
             sources.iter().rev().any(|source| source.len >= end && source.same_page(found, page))
@@ -202,9 +234,9 @@ fn judge_content(found: &Content, versions: &[&Content]) -> Result<(), String> {
             return Ok(());
         }
     }
-    let differences = versions
-        .iter()
-        .map(|version| format!("\n  {version:?}, differing in {:?}", version.difference(found)));
+    let differences = versions.iter().map(|Version { content, .. }| {
+        format!("\n  {content:?}, differing in {:?}", content.difference(found))
+    });
     Err(format!(
         "its {found:?} are no allowed mix of these versions:{}",
         differences.collect::<String>()
