@@ -9,6 +9,6 @@ mod volume;
 pub use check::CheckReport;
 pub use file::{File, OpenOptions};
 pub use salvage::SalvageReport;
-#[cfg(test)]
+#[cfg(all(test, not(feature = "model-check")))]
 pub(crate) use salvage::salvage;
 pub use volume::Volume;

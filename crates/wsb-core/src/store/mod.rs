@@ -20,7 +20,7 @@ mod recovery;
 mod remains;
 mod space;
 mod superblock;
-#[cfg(test)]
+#[cfg(all(test, not(feature = "model-check")))]
 mod tests;
 mod transaction;
 mod tree;
