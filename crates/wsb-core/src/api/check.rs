@@ -7,11 +7,11 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Volume;
-use crate::data::{FileType, InodeRecord, PAGES_MAX, PageMap, StoredPages};
+use crate::data::{FileType, InodeRecord, PAGES_MAX, PageMap, StoredPages, page_keys};
 use crate::device::{Device, open_all};
 use crate::error::{Error, Result};
 use crate::memory::BlockBuffer;
-use crate::namespace::{Entry, InodeId, decode_listing};
+use crate::namespace::{Entry, FIRST_COOKIE, InodeId, decode_listing};
 use crate::options::Options;
 use crate::store::{BlockCensus, Key, Kind, Store, Tally};
 use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, bits, page_start};
@@ -104,6 +104,20 @@ fn check(devices: Vec<Arc<dyn Device>>, progress: &mut dyn FnMut(u64, u64)) -> R
     Ok(report)
 }
 
+/// Whether a key is one that lookups and deletes would find.
+fn is_well_formed(key: &Key) -> bool {
+    let is_unnamed = key.name.is_empty();
+    match key.kind() {
+        Some(Kind::FreeMap | Kind::Cleanup) => is_unnamed && key.inode == 0,
+        Some(Kind::Inode | Kind::Target) => is_unnamed && key.index() == 0 && key.inode != 0,
+        Some(Kind::Entry) => key.index() == 0,
+        Some(Kind::Listing) => is_unnamed && key.index() >= FIRST_COOKIE,
+        Some(Kind::Xattr) => !is_unnamed,
+        Some(Kind::Page) => page_keys(key.inode, 0..PAGES_MAX).contains(key),
+        None => false,
+    }
+}
+
 /// What is known of an inode number, from its record and from the entries that name it.
 #[derive(Default)]
 struct Seen {
@@ -169,12 +183,13 @@ impl Checker<'_> {
                 self.check_inode(&finished);
             }
             let outcome = match (key.kind(), &mut current) {
-                (Some(Kind::FreeMap), _) if key.inode == 0 => Ok(()),
-                (Some(Kind::Cleanup), _) if key.inode == 0 => {
+                _ if !is_well_formed(&key) => Err(Error::damage("the catalog has a malformed key")),
+                (Some(Kind::FreeMap), _) => Ok(()),
+                (Some(Kind::Cleanup), _) => {
                     self.marked.insert(key.index());
                     Ok(())
                 }
-                (Some(Kind::Inode), None) if key == Key::new(key.inode, Kind::Inode, 0) => {
+                (Some(Kind::Inode), None) => {
                     InodeRecord::decode(key.inode, &value).map(|(record, file_type)| {
                         let id = key.inode;
                         current = Some(Current {
@@ -244,6 +259,7 @@ impl Checker<'_> {
             record.links > 0 || self.marked.contains(&id),
             "it has no name and is not an orphan",
         );
+        self.require(id, self.store.has_issued(id), "its number would be given out again");
         *(if file_type == FileType::Directory {
             &mut self.report.directories
         } else {
@@ -253,6 +269,7 @@ impl Checker<'_> {
             FileType::Directory => {
                 let is_counted = current.entries == record.size && current.listings == record.size;
                 self.require(id, is_counted, "its entries do not match its count of them");
+                self.require(id, record.end >= FIRST_COOKIE, "its next cookie is a reserved one");
                 let links = u64::from(record.links);
                 self.require(
                     id,
@@ -260,9 +277,11 @@ impl Checker<'_> {
                     "its link count is wrong",
                 );
             }
-            FileType::Symlink => {
-                self.require(id, current.target_bytes == record.size, "its target is missing")
-            }
+            FileType::Symlink => self.require(
+                id,
+                current.target_bytes == record.size.max(1),
+                "its target is missing",
+            ),
             FileType::File => {
                 let before = self.report.data_bytes;
                 for page in StoredPages::new(&self.store.catalog, id, 0..PAGES_MAX) {
@@ -335,8 +354,8 @@ impl Checker<'_> {
         let stated = |id: &u64| inodes.get(id).and_then(|seen| seen.stated);
         self.require(
             root,
-            matches!(stated(&root), Some((FileType::Directory, 2.., _))),
-            "the root directory is missing",
+            matches!(stated(&root), Some((FileType::Directory, 2.., parent)) if parent == root),
+            "the root directory is missing or malformed",
         );
         for id in self.marked.clone() {
             self.require(id, stated(&id).is_some(), "it is marked for cleanup but does not exist");

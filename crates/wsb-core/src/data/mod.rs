@@ -45,7 +45,7 @@ use self::flush::Job;
 pub(crate) use self::inode::{Attributes, Inode};
 use self::lanes::Lanes;
 use self::merge::MergeQueue;
-pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredPages};
+pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredPages, page_keys};
 use self::pressure::DirtyCursor;
 use self::read_ahead::ReadJob;
 pub use self::record::FileType;

@@ -253,7 +253,7 @@ fn key(inode: u64, page: u64, part: usize) -> Key {
     Key::new(inode, Kind::Page, page << PART_BITS | part as u64)
 }
 
-fn keys(inode: u64, pages: Range<u64>) -> Range<Key> {
+pub(crate) fn page_keys(inode: u64, pages: Range<u64>) -> Range<Key> {
     key(inode, pages.start, 0)..key(inode, pages.end, 0)
 }
 
@@ -265,7 +265,7 @@ pub(crate) struct StoredPages<'a> {
 
 impl<'a> StoredPages<'a> {
     pub fn new(catalog: &'a Catalog, inode: u64, pages: Range<u64>) -> Self {
-        Self { catalog, entries: catalog.scan(keys(inode, pages)).peekable() }
+        Self { catalog, entries: catalog.scan(page_keys(inode, pages)).peekable() }
     }
 
     fn finish_page(&mut self, (first_key, first_value): (Key, Value)) -> Result<(u64, PageMap)> {
@@ -274,7 +274,7 @@ impl<'a> StoredPages<'a> {
         let is_same_page = |next: &Result<(Key, Value)>| match next {
             Ok((key, _)) => key.index() >> PART_BITS == page,
             // A damaged node may hide more of this page, or start only after it.
-            Err(_) => catalog.scan(keys(inode, page..page + 1)).any(|entry| entry.is_err()),
+            Err(_) => catalog.scan(page_keys(inode, page..page + 1)).any(|entry| entry.is_err()),
         };
         let rest = std::iter::from_fn(|| self.entries.next_if(is_same_page));
         for entry in std::iter::once(Ok((first_key, first_value))).chain(rest) {

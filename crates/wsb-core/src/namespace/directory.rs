@@ -16,7 +16,7 @@ use crate::store::{INDEX_MAX, Key, Kind, Reader};
 
 const NAME_BYTES_MAX: usize = 255;
 /// The cookies below this are left for "." and "..".
-pub(super) const FIRST_COOKIE: u64 = 3;
+pub(crate) const FIRST_COOKIE: u64 = 3;
 const ENTRIES_PER_READ: usize = 64;
 
 /// What a name in a directory stands for.

@@ -20,7 +20,7 @@ pub use self::attributes::{Metadata, SetAttributes, SetTime};
 pub use self::create::NewNode;
 pub(crate) use self::create::root_directory;
 pub use self::directory::{DirEntry, ReadDir};
-pub(crate) use self::directory::{Entry, check_name, decode_listing};
+pub(crate) use self::directory::{Entry, FIRST_COOKIE, check_name, decode_listing};
 pub use self::pin::Pin;
 pub use self::remove::RenameMode;
 pub use self::xattr::XattrMode;

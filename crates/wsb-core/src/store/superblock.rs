@@ -91,6 +91,8 @@ impl Superblock {
 
     /// Writes this generation to every device, durably.
     pub fn write(&self, devices: &Devices) -> Result<()> {
+        // Totals that damage has driven out of range must not replace a superblock that opens.
+        self.validate()?;
         let mut blocks = BlockBuffer::default();
         for device_number in 0..self.device_count {
             let start = blocks.len();

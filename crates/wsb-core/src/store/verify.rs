@@ -1,9 +1,11 @@
 //! Checks the store's accounts against the blocks that files are found to use.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Store;
 use super::allocator::{FreeMap, GROUP_SLOTS, GroupId};
+use super::superblock::{COUNT_MAX, Superblock};
 use super::transaction::{SpaceChange, Tally};
 use crate::error::{Error, Result};
 use crate::units::{BlockAddress, Extent, PAGE_BLOCKS};
@@ -15,6 +17,11 @@ pub(crate) struct BlockCensus(BTreeMap<GroupId, FreeMap>);
 impl Store {
     pub fn tally(&self) -> Tally {
         self.journal.lock().tally
+    }
+
+    /// Whether an inode number is among those that have been given out.
+    pub fn has_issued(&self, inode: u64) -> bool {
+        inode < self.next_inode.load(Relaxed)
     }
 
     /// Notes blocks as used. Fails if one is outside the data area or has another user.
@@ -56,6 +63,12 @@ impl Store {
             problems.push(Error::damage(format!(
                 "the catalog has {catalog_blocks} blocks, not {recorded}"
             )));
+        }
+        let Superblock { generation, log_start, .. } = last.superblock;
+        let counts =
+            [generation, log_start.block, log_start.sequence, self.next_inode.load(Relaxed)];
+        if counts.iter().any(|count| *count > COUNT_MAX / 2) {
+            problems.push(Error::damage("the superblock has a count that no volume can reach"));
         }
         // Blocks that the log released stay busy until a checkpoint.
         let changes = self.journal.lock().active.space_changes.clone();

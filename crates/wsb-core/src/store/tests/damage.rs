@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::fixture::{CLOSED, CRASHED};
 use super::subject::Subject;
 use super::{sample, tree};
-use crate::store::{Key, Kind, Purpose};
+use crate::store::{Key, Kind, Purpose, Tally};
 use crate::units::BlockAddress;
 use crate::{Error, Options, Result, Volume};
 
@@ -171,4 +171,33 @@ fn a_cleanup_mark_without_an_inode_is_damage() {
     subject.forge_commit(|_, transaction| transaction.put(Key::new(0, Kind::Cleanup, 999), []));
     assert_check_finds(&subject, "does not exist", &["inode 999"]);
     assert_fails(subject.open(), libc::EUCLEAN, "inode 999");
+}
+
+#[test]
+fn check_finds_keys_that_a_delete_would_leave_behind() {
+    for (path, kind, index) in [("/nothing", Kind::Page, 1 << 53), ("/link", Kind::Target, 1)] {
+        let subject = Subject::of(&CLOSED);
+        let key = Key::new(subject.id(path), kind, index);
+        subject.forge_commit(|_, transaction| transaction.put(key, []));
+        assert_check_finds(&subject, "a malformed key", &[path]);
+    }
+}
+
+#[test]
+fn check_finds_inode_numbers_that_would_be_reused() {
+    let subject = Subject::of(&CLOSED);
+    let newest = subject.id("/logged/new").to_le_bytes();
+    for copy in Subject::superblock_copies(subject.superblock().generation) {
+        subject.forge_superblock(copy, |bytes| bytes[264..272].copy_from_slice(&newest));
+    }
+    assert_check_finds(&subject, "would be given out again", &["/logged/new"]);
+}
+
+#[test]
+fn impossible_totals_never_reach_the_superblock() {
+    let subject = Subject::of(&CLOSED);
+    subject
+        .forge_commit(|_, transaction| transaction.tally(Tally { held_blocks: 0, inodes: -999 }));
+    assert_fails(subject.open(), libc::EUCLEAN, "malformed");
+    tree::assert_same(&tree::of_volume(&subject.open_as(true).unwrap()), &sample::expected());
 }

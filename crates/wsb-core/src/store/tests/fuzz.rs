@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -25,24 +25,28 @@ const HANG: Duration = Duration::from_secs(60);
 /// The index of a device's groups takes up to 64 MiB, at the largest size that it can claim.
 const HEAP_BYTES_MAX: u64 = 200 << 20;
 
-/// Runs a case for each seed, and names the seed that panics, hangs or takes too much memory.
+/// Runs a case for each seed, and names those that panic, hang or take too much memory.
 fn fuzz(count: u64, case: fn(&mut Rng)) {
     let parse = |seeds: String| -> Option<Range<u64>> {
         let (start, end) = seeds.split_once("..")?;
         Some(start.parse().ok()?..end.parse().ok()?)
     };
     let chosen = std::env::var("WSB_FUZZ_SEEDS").ok();
+    let mut failures = Vec::new();
     for seed in chosen.map_or(0..count, |it| parse(it).expect("WSB_FUZZ_SEEDS is like 0..100")) {
         let (sender, receiver) = mpsc::channel();
-        std::thread::spawn(move || {
+        let run = move || {
             sender.send(allocation_counter::measure(|| case(&mut Rng::with_seed(seed))).bytes_max)
-        });
-        let heap_bytes = receiver.recv_timeout(HANG);
-        assert!(
-            heap_bytes.is_ok_and(|bytes| bytes < HEAP_BYTES_MAX),
-            "seed {seed}: {heap_bytes:?}"
-        );
+        };
+        std::thread::Builder::new().name(format!("seed {seed}")).spawn(run).unwrap();
+        match receiver.recv_timeout(HANG) {
+            Ok(..HEAP_BYTES_MAX) => {}
+            Ok(bytes) => failures.push(format!("seed {seed} takes {bytes} bytes")),
+            Err(RecvTimeoutError::Disconnected) => failures.push(format!("seed {seed} panics")),
+            Err(RecvTimeoutError::Timeout) => panic!("seed {seed} hangs, after {failures:?}"),
+        }
     }
+    assert_eq!(failures, [""; 0]);
 }
 
 fn either_sample(random: &mut Rng) -> Subject {
