@@ -72,17 +72,24 @@ impl Store {
         }
         // Blocks that the log released stay busy until a checkpoint.
         let changes = self.journal.lock().active.space_changes.clone();
-        let released = changes.into_iter().filter_map(|change| match change {
-            SpaceChange::Release(extent) => Some(extent.blocks()),
-            SpaceChange::Claim(_) => None,
-        });
-        problems.extend(
-            self.count_blocks(
-                &mut census,
-                released.flatten().chain(last.ledger.blocks.iter().copied()),
-            )
-            .err(),
-        );
+        let mut released = BTreeMap::<BlockAddress, u64>::new();
+        for change in changes {
+            match change {
+                SpaceChange::Release(extent) => {
+                    problems.extend(self.count_blocks(&mut census, extent.blocks()).err());
+                    *released.entry(extent.slot).or_default() |= extent.mask;
+                }
+                SpaceChange::Claim(extent) => {
+                    let mask = extent.mask & released.get(&extent.slot).unwrap_or(&0);
+                    let reused = Extent { mask, ..extent }.blocks().next();
+                    problems.extend(reused.map(|block| {
+                        Error::damage("reused before a checkpoint")
+                            .about(self.devices.describe(block))
+                    }));
+                }
+            }
+        }
+        problems.extend(self.count_blocks(&mut census, last.ledger.blocks.iter().copied()).err());
         for (device, record) in last.superblock.members().iter().enumerate() {
             let slots = last.superblock.data_slots(device);
             let data_blocks = (slots.end - slots.start) * PAGE_BLOCKS as u64;

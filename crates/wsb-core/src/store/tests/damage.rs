@@ -134,6 +134,17 @@ fn check_finds_a_used_block_that_is_free() {
 }
 
 #[test]
+fn check_finds_a_block_that_is_reused_too_early() {
+    let subject = Subject::of(&CLOSED);
+    let block = subject.blocks("/data/large")[0];
+    subject.forge_commit(|_, transaction| {
+        transaction.release([block]);
+        transaction.claim([block]);
+    });
+    assert_check_finds(&subject, "reused before a checkpoint", &[]);
+}
+
+#[test]
 fn check_finds_a_block_with_two_users() {
     let subject = Subject::of(&CLOSED);
     let [from, to] =
