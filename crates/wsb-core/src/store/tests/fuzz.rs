@@ -227,6 +227,19 @@ fn forged_superblocks() {
 }
 
 #[test]
+fn each_superblock_field_at_its_extremes() {
+    const FIELDS: u64 = (336 - 104) / 8;
+    fuzz(2 * FIELDS, |random| {
+        let (subject, seed) = (Subject::of(&CRASHED), random.get_seed());
+        let (start, byte) = (104 + 8 * (seed / 2 % FIELDS) as usize, [0, 0xff][seed as usize % 2]);
+        for copy in Subject::superblock_copies(subject.superblock().generation) {
+            subject.forge_superblock(copy, |bytes| bytes[start..][..8].fill(byte));
+        }
+        exercise(&subject, random);
+    });
+}
+
+#[test]
 fn forged_commits() {
     fuzz(100, |random| {
         let subject = Subject::of(&CRASHED);
