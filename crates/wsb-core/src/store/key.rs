@@ -1,5 +1,6 @@
 //! The catalog's keys. They sort by inode, so a small file's record and data share a leaf.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -32,7 +33,7 @@ pub(crate) enum Kind {
     Page,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug)]
 pub(crate) struct Key {
     pub inode: u64,
     /// The kind in the top byte, and an index below it.
@@ -41,12 +42,51 @@ pub(crate) struct Key {
 }
 
 /// A key that borrows its name. It sorts as [`Key`] does.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(super) struct KeyRef<'a> {
     inode: u64,
     slot: u64,
     name: &'a [u8],
 }
+
+impl Ord for KeyRef<'_> {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        // Most keys have no name, and `memcmp` is slow on an empty slice's dangling pointer.
+        let by_name = || match (self.name, other.name) {
+            ([], _) | (_, []) => self.name.len().cmp(&other.name.len()),
+            (one, other) => one.cmp(other),
+        };
+        (self.inode, self.slot).cmp(&(other.inode, other.slot)).then_with(by_name)
+    }
+}
+
+impl Ord for Key {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.borrowed().cmp(&other.borrowed())
+    }
+}
+
+macro_rules! compare_by_ord {
+    ($($key:ty),*) => {$(
+        impl PartialOrd for $key {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl PartialEq for $key {
+            fn eq(&self, other: &Self) -> bool {
+                self.cmp(other).is_eq()
+            }
+        }
+
+        impl Eq for $key {}
+    )*};
+}
+
+compare_by_ord!(Key, KeyRef<'_>);
 
 impl Key {
     pub fn new(inode: u64, kind: Kind, index: u64) -> Self {
@@ -99,7 +139,9 @@ impl<'a> KeyRef<'a> {
         fixed[..8].copy_from_slice(&self.inode.to_le_bytes());
         fixed[8..16].copy_from_slice(&self.slot.to_le_bytes());
         output(&fixed);
-        output(self.name);
+        if !self.name.is_empty() {
+            output(self.name);
+        }
     }
 
     pub fn decode(reader: &mut Reader<'a>) -> Option<Self> {
