@@ -229,3 +229,13 @@ fn available_space_follows_writes_and_can_all_be_used() {
     file.write_all_at(&pattern(1, before / 100 * 99), 0).unwrap();
     file.sync_all().unwrap();
 }
+
+#[test]
+fn a_refused_reservation_takes_nothing() {
+    let fixture = Fixture::new(&[64 * MIB]);
+    let file = fixture.volume.create_file("file").unwrap();
+    file.allocate(0, 40 * MIB, RESERVE).unwrap();
+    assert_eq!(file.allocate(30 * MIB, 45 * MIB, RESERVE).unwrap_err().errno(), ENOSPC);
+    assert_eq!(file.metadata().allocated_bytes, 40 * MIB);
+    file.allocate(MIB, 45 * MIB, RESERVE).unwrap();
+}

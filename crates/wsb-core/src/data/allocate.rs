@@ -49,20 +49,10 @@ impl Engine {
             self.reserve(inode, &bytes)?;
         }
         if !matches!(action, Allocate::Reserve { .. }) {
-            let pages = pages_touched(&bytes);
-            let mut from = pages.start;
-            while let Some(index) = self.next_page(inode, from)?.filter(|index| *index < pages.end)
-            {
-                self.make_room()?;
+            self.for_each_page(inode, &bytes, |index| {
                 let _resizing = inode.resizing.read();
-                self.cut_page(
-                    inode,
-                    index,
-                    range_in_page(&bytes, index),
-                    action != Allocate::Punch,
-                )?;
-                from = index + 1;
-            }
+                self.cut_page(inode, index, range_in_page(&bytes, index), action != Allocate::Punch)
+            })?;
         }
         if let Allocate::Reserve { keep_size: false } | Allocate::Zero { keep_size: false } = action
         {
@@ -101,6 +91,24 @@ impl Engine {
         if wants_data { past_end } else { Ok(size) }
     }
 
+    /// Visits the pages of a range that may hold anything.
+    fn for_each_page(
+        &self,
+        inode: &Inode,
+        bytes: &Range<u64>,
+        mut visit: impl FnMut(u64) -> Result<()>,
+    ) -> Result<()> {
+        let mut pages = pages_touched(bytes);
+        while let Some(index) =
+            self.next_page(inode, pages.start)?.filter(|index| *index < pages.end)
+        {
+            self.make_room()?;
+            visit(index)?;
+            pages.start = index + 1;
+        }
+        Ok(())
+    }
+
     /// The first page from `from` on that may hold anything.
     fn next_page(&self, inode: &Inode, from: u64) -> Result<Option<u64>> {
         // A page enters the catalog before it leaves the list, so this order misses none.
@@ -113,11 +121,18 @@ impl Engine {
 
     fn reserve(&self, inode: &Arc<Inode>, bytes: &Range<u64>) -> Result<()> {
         let blocks = bytes.end.div_ceil(BLOCK_BYTES as u64) - bytes.start / BLOCK_BYTES as u64;
-        // Refuses a hopeless request before it has filled the volume.
-        if let Some(surely_new) =
-            blocks.checked_sub(inode.held_blocks()).filter(|blocks| *blocks > 0)
-        {
-            self.require_space(surely_new)?;
+        // A request that cannot succeed is refused before it has filled the volume.
+        if !self.store.available.has(blocks) {
+            let mut missing = blocks;
+            self.for_each_page(inode, bytes, |index| {
+                let held = self.with_page(inode, index, |_| true, |_, page| page.held)?;
+                missing -=
+                    u64::from((held & blocks_touched(&range_in_page(bytes, index))).count_ones());
+                Ok(())
+            })?;
+            if missing > 0 {
+                self.require_space(missing)?;
+            }
         }
         for index in pages_touched(bytes) {
             self.make_room()?;

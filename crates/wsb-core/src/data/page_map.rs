@@ -1,7 +1,8 @@
 //! A page's map: where its blocks are stored, and the patches over them.
 //!
 //! A flush changes a map all at once, so the map is always a snapshot of the page that tears no
-//! write, and can be logged at any time. It remembers how it differs from the catalog.
+//! write, and can be logged at any time (with only the whole blocks of a punch, if it is recent).
+//! It remembers how it differs from the catalog.
 
 use std::iter::Peekable;
 use std::ops::Range;
