@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::slice;
+use std::time::{Duration, Instant};
 
 use io_uring::{IoUring, opcode, types::Fd};
 
@@ -15,6 +16,8 @@ use crate::error::{Error, Result};
 use crate::units::{BLOCK_BYTES, BlockAddress};
 
 const RING_ENTRIES: usize = 256;
+/// About what a fast device needs for one request. Waking a sleeping core would add a fifth to it.
+const POLL_TIME: Duration = Duration::from_micros(200);
 /// The kernel hands larger requests to a worker thread.
 const REQUEST_BYTES_MAX: usize = 1 << 20;
 
@@ -22,6 +25,8 @@ const REQUEST_BYTES_MAX: usize = 1 << 20;
 pub(super) enum Direction {
     Read,
     Write,
+    /// A write that is on stable media when it completes.
+    DurableWrite,
 }
 
 /// One transfer between consecutive blocks and scattered memory.
@@ -92,7 +97,11 @@ impl Request {
                 // SAFETY: the caller keeps the memory alive and unchanged.
                 IoSlice::new(unsafe { slice::from_raw_parts(start, len) })
             };
-            device.write(self.offset(), &parts.map(buffer).collect::<Vec<_>>(), false)
+            device.write(
+                self.offset(),
+                &parts.map(buffer).collect::<Vec<_>>(),
+                self.direction == Direction::DurableWrite,
+            )
         }
     }
 }
@@ -179,6 +188,19 @@ impl Ring {
         }
     }
 
+    /// Submits what is queued, and watches for a completion for a moment instead of sleeping.
+    pub fn poll_briefly(&mut self, devices: &Devices) {
+        self.fill_submission_queue(devices);
+        let Some(uring) = self.uring.as_mut().filter(|_| self.refused.is_empty()) else { return };
+        if !uring.submission().is_empty() {
+            enter(uring, 0);
+        }
+        let started = Instant::now();
+        while uring.completion().is_empty() && started.elapsed() < POLL_TIME {
+            std::thread::yield_now();
+        }
+    }
+
     /// Forgets the requests that have not started, and waits for the others.
     pub fn abandon(&mut self, devices: &Devices) {
         self.waiting.clear();
@@ -196,13 +218,13 @@ impl Ring {
             let descriptor = Fd(descriptor.expect("rings serve only real devices").as_raw_fd());
             let (vectors, count) = (request.vectors.as_ptr(), request.vectors.len() as u32);
             let offset = request.offset();
+            let write = || opcode::Writev::new(descriptor, vectors, count).offset(offset);
             let entry = match request.direction {
                 Direction::Read => {
                     opcode::Readv::new(descriptor, vectors, count).offset(offset).build()
                 }
-                Direction::Write => {
-                    opcode::Writev::new(descriptor, vectors, count).offset(offset).build()
-                }
+                Direction::Write => write().build(),
+                Direction::DurableWrite => write().rw_flags(libc::RWF_DSYNC).build(),
             };
             let place = self.vacant.pop().unwrap_or_else(|| {
                 self.submitted.push(None);

@@ -1,6 +1,6 @@
 //! A volume's devices, addressed by block: blocking batched I/O, flushes, and each one's Bcount.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -121,19 +121,26 @@ impl Devices {
         &self,
         pieces: impl IntoIterator<Item = (BlockAddress, &'a [u8])>,
     ) -> Result<()> {
+        self.write_as(Direction::Write, pieces)
+    }
+
+    /// The same, and these writes, though no others, are durable when it returns.
+    pub fn write_durably<'a>(
+        &self,
+        pieces: impl IntoIterator<Item = (BlockAddress, &'a [u8])>,
+    ) -> Result<()> {
+        self.write_as(Direction::DurableWrite, pieces)
+    }
+
+    fn write_as<'a>(
+        &self,
+        direction: Direction,
+        pieces: impl IntoIterator<Item = (BlockAddress, &'a [u8])>,
+    ) -> Result<()> {
         let pieces =
             pieces.into_iter().map(|(start, bytes)| (start, std::ptr::from_ref(bytes).cast_mut()));
         // SAFETY: the buffers are borrowed for longer than this call.
-        unsafe { self.run(Request::gather(Direction::Write, pieces)) }
-    }
-
-    /// Makes one write durable, from the calling thread: io_uring would hand it to a worker.
-    pub fn write_durably(&self, start: BlockAddress, bytes: &[u8]) -> Result<()> {
-        let member = &self.members[start.device()];
-        member.writes.count(bytes.len());
-        let offset = start.block() * BLOCK_BYTES as u64;
-        let outcome = member.device.write(offset, &[IoSlice::new(bytes)], true);
-        outcome.map_err(|error| self.failure(Direction::Write, start, &error))
+        unsafe { self.run(Request::gather(direction, pieces)) }
     }
 
     /// The ticket for the writes that have completed by now.
@@ -202,7 +209,7 @@ impl Devices {
             member.reads.count(request.bytes);
         } else {
             member.writes.count(request.bytes);
-            member.unflushed.store(true, SeqCst);
+            member.unflushed.fetch_or(request.direction == Direction::Write, SeqCst);
         }
         outcome.map_err(|error| self.failure(request.direction, request.start, &error))
     }
@@ -225,6 +232,7 @@ impl Devices {
             // SAFETY: the loop below ends only when every request has been reported.
             unsafe { ring.push(self, request, 0) };
         }
+        ring.poll_briefly(self);
         while !ring.is_empty() {
             ring.turn(self, true, |_, one| {
                 if outcome.is_ok() {

@@ -71,11 +71,6 @@ impl Ring {
     pub fn address(self, block: u64) -> BlockAddress {
         self.first.plus((block % self.blocks) as usize)
     }
-
-    /// How many of `bytes` that start at `block` come before the ring's end.
-    fn bytes_before_wrap(self, block: u64, bytes: usize) -> usize {
-        bytes.min((self.blocks - block % self.blocks) as usize * BLOCK_BYTES)
-    }
 }
 
 /// A commit that has its place in the ring and takes no more transactions.
@@ -98,12 +93,8 @@ impl Commit {
         header.checksum = header.expected_checksum();
         self.buffer[..HEADER_BYTES].copy_from_slice(header.as_bytes());
         self.buffer.pad();
-        let (head, wrapped) =
-            self.buffer.split_at(ring.bytes_before_wrap(self.position.block, self.buffer.len()));
-        if !wrapped.is_empty() {
-            devices.write_durably(ring.first, wrapped)?;
-        }
-        devices.write_durably(ring.address(self.position.block), head)
+        let addresses = (self.position.block..).map(|block| ring.address(block));
+        devices.write_durably(addresses.zip(self.buffer.chunks(BLOCK_BYTES)))
     }
 }
 
