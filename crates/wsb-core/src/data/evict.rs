@@ -15,6 +15,9 @@ use crate::sync::Mutex;
 
 /// How many inodes and pages are looked at before memory is measured again.
 const BATCH: usize = 16;
+/// An inode that is not used again before this many more arrive, and has no pages, is let go. The
+/// catalog's cache brings it back cheaply, and holds it in a fraction of the memory.
+const NEW_INODES_MAX: usize = 16_384;
 /// Probation keeps this fraction of the pages, so that new ones get a chance to prove hot.
 const PROBATION_SHARE: usize = 8;
 /// Below this many entries, stale ones are not worth removing.
@@ -25,6 +28,8 @@ type PageId = (u64, u64);
 #[derive(Default)]
 pub(super) struct Clocks {
     pages: Mutex<PageClock>,
+    /// Inodes that have not been in memory for long, and then those that proved worth keeping.
+    new_inodes: Mutex<VecDeque<u64>>,
     inodes: Mutex<VecDeque<u64>>,
     /// Inodes whose SXArray may have empty nodes.
     sparse_indexes: Mutex<BTreeSet<u64>>,
@@ -43,7 +48,7 @@ impl Clocks {
         self.pages.lock().probation.push_back((inode, index));
     }
 
-    pub fn admit_inode(&self, inode: u64) {
+    fn keep_inode(&self, inode: u64) {
         self.inodes.lock().push_back(inode);
     }
 
@@ -78,11 +83,13 @@ impl Engine {
     pub(super) fn trim_to(&self, frames: usize, heap_bytes: usize) -> bool {
         while self.pool.taken() > frames && self.evict_page() {}
         // Twice round, since the first may only clear reference marks.
-        let mut inode_turns = if self.usage.heap_bytes() > heap_bytes {
-            2 * self.clocks.inodes.lock().len()
-        } else {
-            0
-        };
+        let mut inode_turns = 0;
+        if self.usage.heap_bytes() > heap_bytes {
+            let mut new_inodes = std::mem::take(&mut *self.clocks.new_inodes.lock());
+            let mut inodes = self.clocks.inodes.lock();
+            inodes.append(&mut new_inodes);
+            inode_turns = 2 * inodes.len();
+        }
         while self.usage.heap_bytes() > heap_bytes {
             let found_pages = (0..BATCH).filter(|_| self.evict_page()).count() > 0;
             let turns = inode_turns.min(BATCH);
@@ -144,14 +151,32 @@ impl Engine {
         true
     }
 
-    /// Gives one inode its turn. One that is open, dirty or in use has other references and stays.
+    /// Starts watching an inode that has entered the table.
+    pub(super) fn admit_inode(&self, id: u64) {
+        let oldest = {
+            let mut new_inodes = self.clocks.new_inodes.lock();
+            new_inodes.push_back(id);
+            let is_full = new_inodes.len() > NEW_INODES_MAX;
+            new_inodes.pop_front_if(|_| is_full)
+        };
+        if let Some(oldest) = oldest {
+            self.evict_inode_if(oldest, |inode| inode.pages.next(0).is_none());
+        }
+    }
+
+    /// Gives one inode its turn.
     fn evict_inode(&self) {
         let Some(id) = self.clocks.inodes.lock().pop_front() else { return };
+        self.evict_inode_if(id, |_| true);
+    }
+
+    /// An inode that is open, dirty or in use has other references, and stays.
+    fn evict_inode_if(&self, id: u64, may_go: impl Fn(&Inode) -> bool) {
         let is_idle = |_: &u64, inode: &Arc<Inode>| {
-            Arc::strong_count(inode) == 1 && !inode.referenced.swap(false, Relaxed)
+            Arc::strong_count(inode) == 1 && !inode.referenced.swap(false, Relaxed) && may_go(inode)
         };
         if self.inodes.remove_if(&id, is_idle).is_none() && self.inodes.contains_key(&id) {
-            self.clocks.admit_inode(id);
+            self.clocks.keep_inode(id);
         }
     }
 }

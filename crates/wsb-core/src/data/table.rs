@@ -27,7 +27,7 @@ impl Engine {
                 Arc::clone(&entry.insert(Arc::new(Inode::new(id, record, file_type, &self.usage))))
             }
         };
-        self.clocks.admit_inode(id);
+        self.admit_inode(id);
         Ok(inode)
     }
 
@@ -37,7 +37,7 @@ impl Engine {
             Arc::new(Inode::new(self.store.new_inode_number(), record, file_type, &self.usage));
         inode.attributes().marked = false;
         self.inodes.insert(inode.id, Arc::clone(&inode));
-        self.clocks.admit_inode(inode.id);
+        self.admit_inode(inode.id);
         inode
     }
 

@@ -13,8 +13,8 @@ use super::transaction::{Record, SpaceChange, Tally, Transaction};
 use crate::error::{Error, Result};
 use crate::units::BLOCK_BYTES;
 
-/// Keeps replay, and each checkpoint, to about a second.
-const RECORDS_BEFORE_CHECKPOINT: usize = 1_000_000;
+/// Keeps replay and each checkpoint short, and the table about the size of a processor's cache.
+const RECORDS_BEFORE_CHECKPOINT: usize = 400_000;
 /// Beyond this many full commits, appenders write them instead of waiting for the background.
 const SEALED_COMMITS_MAX: usize = 4;
 /// A table entry's share of its B-tree node, and the allocator's overhead on its value.

@@ -13,6 +13,7 @@ use crate::memory::BlockBuffer;
 use crate::units::{BLOCK_BYTES, checksum};
 
 const NODE_BYTES_MAX: usize = NODE_BLOCKS_MAX * BLOCK_BYTES;
+const NEIGHBOURS: usize = 8;
 
 #[derive(Clone)]
 struct NodeBytes;
@@ -61,6 +62,22 @@ impl Nodes {
             Some(node) => Ok(node),
             None => self.load_all(&[reference]).remove(0),
         }
+    }
+
+    /// While the cache has room, a miss brings the node's neighbours along: they were written side
+    /// by side, so they cost little more than it does.
+    fn load_child(&self, parent: &Node, position: usize) -> Result<Arc<Node>> {
+        if let Some(child) = self.cache.get(&parent.child(position)) {
+            return Ok(child);
+        }
+        let has_room = self.cache.weight() + ((NEIGHBOURS * NODE_BYTES_MAX) as u64)
+            < self.cache.capacity() / 4 * 3;
+        let count = if has_room { NEIGHBOURS } else { 1 };
+        let first = position - position % count;
+        let group: Vec<_> = (first..parent.len().min(first + count))
+            .map(|position| parent.child(position))
+            .collect();
+        self.load_all(&group).swap_remove(position - first)
     }
 
     /// Loads several nodes, with all their reads in flight together.
@@ -149,7 +166,7 @@ impl Nodes {
             if position + 1 < node.len() {
                 bounded_by(node.key(position + 1));
             }
-            node = self.adopt(&node, position, self.load(node.child(position))?)?;
+            node = self.adopt(&node, position, self.load_child(&node, position)?)?;
         }
         Ok(Some(node))
     }
