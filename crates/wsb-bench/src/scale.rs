@@ -16,7 +16,8 @@ use crate::{machine, report, size};
 
 /// Files in each of the small directories; also how many the killed writer makes between syncs.
 const BATCH_FILES: u64 = 1_000;
-const LOOKUPS: usize = 200_000;
+/// The lookups after a cold open that are also timed by themselves.
+const FIRST_LOOKUPS: usize = 200_000;
 const FILES_BEFORE_KILL: u64 = 100_000;
 const OPEN_SECONDS_MAX: f64 = 0.5;
 const RECOVERY_SECONDS_MAX: f64 = 5.0;
@@ -43,6 +44,8 @@ pub struct Options {
 struct Row {
     files: u64,
     creates_per_second: f64,
+    first_lookups_per_second: f64,
+    /// Over as many random lookups as there are files, so that each size starts equally cold.
     lookups_per_second: f64,
     open_seconds: f64,
     recovery_seconds: f64,
@@ -103,11 +106,14 @@ fn measure(scratch: &Scratch, files: u64, memory_bytes: u64) -> Result<Row> {
     progress.inc(1);
     progress.set_message("looking files up");
     let mut rng = fastrand::Rng::with_seed(files);
-    let paths: Vec<String> = (0..LOOKUPS).map(|_| path(rng.u64(..files))).collect();
+    let paths: Vec<String> = (0..files).map(|_| path(rng.u64(..files))).collect();
     warm_memory()?;
     let (volume, open_seconds) = open()?;
-    let ((), lookup_seconds) =
-        timed(|| Ok(paths.iter().try_for_each(|path| volume.metadata(path).map(drop))?))?;
+    let look_up = |paths: &[String]| {
+        timed(|| Ok(paths.iter().try_for_each(|path| volume.metadata(path).map(drop))?))
+    };
+    let (first, rest) = paths.split_at(FIRST_LOOKUPS.min(paths.len()));
+    let (((), first_seconds), ((), rest_seconds)) = (look_up(first)?, look_up(rest)?);
     volume.close()?;
     drop(volume);
 
@@ -133,7 +139,8 @@ fn measure(scratch: &Scratch, files: u64, memory_bytes: u64) -> Result<Row> {
     Ok(Row {
         files,
         creates_per_second: files as f64 / create_seconds,
-        lookups_per_second: LOOKUPS as f64 / lookup_seconds,
+        first_lookups_per_second: first.len() as f64 / first_seconds,
+        lookups_per_second: files as f64 / (first_seconds + rest_seconds),
         open_seconds,
         recovery_seconds,
     })
@@ -147,10 +154,16 @@ pub fn run(mut options: Options) -> Result<bool> {
     let rows = options.files.iter().map(|files| measure(&scratch, *files, options.memory));
     let rows = rows.collect::<Result<Vec<Row>>>()?;
     let cells = rows.iter().map(|row| {
-        let rates = [row.files as f64, row.creates_per_second, row.lookups_per_second];
+        let rates = [
+            row.files as f64,
+            row.creates_per_second,
+            row.first_lookups_per_second,
+            row.lookups_per_second,
+        ];
         rates.into_iter().chain([row.open_seconds, row.recovery_seconds]).map(number)
     });
-    let header = ["files", "creates/s", "lookups/s", "clean open s", "recovery s"];
+    let header =
+        ["files", "creates/s", "first lookups/s", "lookups/s", "clean open s", "recovery s"];
     report::say(format!("{}\n", report::table(&header, 0, cells)))?;
     if let Some(directory) = &options.output {
         report::save(&directory.join("scale.json"), &rows)?;
