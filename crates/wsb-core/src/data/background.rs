@@ -137,6 +137,7 @@ impl Engine {
             schedule.durable_at = started;
         }
         let has_time = || started.elapsed() < TICK && !self.stopping.load(Relaxed);
+        self.help_commit()?;
         self.reap_idle_lanes();
         while self.is_under_pressure() && !self.is_heap_short() && has_time() {
             if !self.flush_under_pressure(Policy::PRESSURE)? && !self.drain_lanes() {

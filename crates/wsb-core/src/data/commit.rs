@@ -25,6 +25,8 @@ const SMALL_COMMIT_BLOCKS: usize = 32;
 /// The files whose few pages are packed together and share one flush of the devices.
 const FILES_PER_BATCH: usize = 1024;
 const SMALL_FILE_PAGES: usize = 4;
+/// From this many pages on, checksums and patches keep one core busy, so the background takes half.
+const SHARED_COMMIT_PAGES: usize = 256;
 /// A full volume frees blocks with every round, so this many in vain mean that it never will.
 const RECLAIM_ROUNDS_MAX: usize = 60_000;
 const RECLAIM_PAUSE: Duration = Duration::from_millis(1);
@@ -78,6 +80,16 @@ impl Engine {
         Ok(())
     }
 
+    /// Flushes ahead of a large commit. That commit does not rely on it, and skips what is done.
+    pub(super) fn help_commit(&self) -> Result<()> {
+        let Some((inode, pages)) = self.shared_commit.lock().take() else { return Ok(()) };
+        let Some(inode) = inode.upgrade() else { return Ok(()) };
+        let mut flusher = Flusher::new(self, Policy::COMMIT);
+        let mut pages = pages.into_iter().take_while(|_| !self.is_heap_short());
+        pages.try_for_each(|index| flusher.add(&inode, index))?;
+        flusher.submit()
+    }
+
     /// Gets a promise of free blocks, freeing superseded ones if it must. The caller holds no lane.
     pub(super) fn promise_blocks(&self, wanted: usize) -> Result<usize> {
         for round in 0..RECLAIM_ROUNDS_MAX {
@@ -120,6 +132,11 @@ impl Engine {
         let is_small = may_use_log
             && pages.len() <= SMALL_COMMIT_BLOCKS
             && pages.iter().map(dirty_blocks).sum::<usize>() <= SMALL_COMMIT_BLOCKS;
+        if pages.len() >= SHARED_COMMIT_PAGES {
+            *self.shared_commit.lock() =
+                Some((Arc::downgrade(inode), pages[pages.len() / 2..].to_vec()));
+            self.work.raise();
+        }
         let mut left = &pages[..];
         loop {
             let mut flusher =

@@ -33,8 +33,8 @@ mod usage;
 mod write;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use self::allocate::Allocate;
@@ -79,6 +79,8 @@ pub(crate) struct Engine {
     dirty: Mutex<BTreeMap<u64, Arc<Inode>>>,
     /// Where flushing under pressure goes on. It sweeps the dirty pages like an elevator.
     pressure_cursor: Mutex<DirtyCursor>,
+    /// Pages of a large commit that the background should flush alongside its caller.
+    shared_commit: Mutex<Option<(Weak<Inode>, Vec<u64>)>>,
     lanes: Lanes<Job>,
     read_lanes: Lanes<ReadJob>,
     merges: MergeQueue,
@@ -123,6 +125,7 @@ impl Engine {
             inodes: DashMap::default(),
             dirty: Mutex::default(),
             pressure_cursor: Mutex::default(),
+            shared_commit: Mutex::default(),
             lanes: Lanes::new(),
             read_lanes: Lanes::new(),
             merges: MergeQueue::default(),

@@ -101,7 +101,7 @@ impl Pool {
     /// this takes it off the callers' path.
     pub fn warm(&self) {
         // Only so much in one call, since the caller has other duties.
-for _ in (0..WARM_ZONES / HUGE_PAGE_ZONES).take_while(|_| self.wants_warming()) {
+        for _ in (0..WARM_ZONES / HUGE_PAGE_ZONES).take_while(|_| self.wants_warming()) {
             let mut zones = self.zones.lock();
             let first = zones.warm_end.max(zones.all.len()).next_multiple_of(HUGE_PAGE_ZONES);
             if first + HUGE_PAGE_ZONES > self.warm_goal(&zones) {
