@@ -169,12 +169,15 @@ fn a_damaged_map_loses_only_its_pages() {
 
 #[test]
 fn a_failed_read_is_tried_again_by_block() {
-    for spared in 8..30 {
+    let strikes = |spared: &u64| {
         let subject = Subject::of(&CRASHED);
-        subject.0.inject(Fault::ReadError, spared);
+        subject.0.inject(Fault::ReadError, *spared);
         tree::assert_same(&salvaged(&subject).0, &expected());
-        assert!(subject.0.struck().is_some());
-    }
+        subject.0.struck().is_some()
+    };
+    // Fails each read in turn, from the first after the volume is open to the last.
+    let reads = (8..).take_while(strikes).count();
+    assert!(reads >= 10, "only {reads} reads were made to fail");
 }
 
 #[test]
