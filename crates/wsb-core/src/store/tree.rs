@@ -77,7 +77,10 @@ impl Nodes {
         let group: Vec<_> = (first..parent.len().min(first + count))
             .map(|position| parent.child(position))
             .collect();
-        self.load_all(&group).swap_remove(position - first)
+        // A neighbour's bad sector fails the request that they share.
+        self.load_all(&group)
+            .swap_remove(position - first)
+            .or_else(|_| self.load(parent.child(position)))
     }
 
     /// Loads several nodes, with all their reads in flight together.
