@@ -82,11 +82,12 @@ impl Engine {
 
     /// Flushes ahead of a large commit. That commit does not rely on it, and skips what is done.
     pub(super) fn help_commit(&self) -> Result<()> {
-        let Some((inode, pages)) = self.shared_commit.lock().take() else { return Ok(()) };
-        let Some(inode) = inode.upgrade() else { return Ok(()) };
-        let mut flusher = Flusher::new(self, Policy::COMMIT);
-        let mut pages = pages.into_iter().take_while(|_| !self.is_heap_short());
-        pages.try_for_each(|index| flusher.add(&inode, index))?;
+        let Some(shared) = std::mem::take(&mut *self.shared_commit.lock()).upgrade() else {
+            return Ok(());
+        };
+        let ((inode, pages), mut flusher) = (&*shared, Flusher::new(self, Policy::COMMIT));
+        let mut pages = pages.iter().take_while(|_| !self.is_heap_short());
+        pages.try_for_each(|index| flusher.add(inode, *index))?;
         flusher.submit()
     }
 
@@ -132,11 +133,12 @@ impl Engine {
         let is_small = may_use_log
             && pages.len() <= SMALL_COMMIT_BLOCKS
             && pages.iter().map(dirty_blocks).sum::<usize>() <= SMALL_COMMIT_BLOCKS;
-        if pages.len() >= SHARED_COMMIT_PAGES {
-            *self.shared_commit.lock() =
-                Some((Arc::downgrade(inode), pages[pages.len() / 2..].to_vec()));
+        let _shared = (pages.len() >= SHARED_COMMIT_PAGES).then(|| {
+            let shared = Arc::new((Arc::clone(inode), pages[pages.len() / 2..].to_vec()));
+            *self.shared_commit.lock() = Arc::downgrade(&shared);
             self.work.raise();
-        }
+            shared
+        });
         let mut left = &pages[..];
         loop {
             let mut flusher =

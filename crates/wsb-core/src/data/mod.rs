@@ -79,8 +79,8 @@ pub(crate) struct Engine {
     dirty: Mutex<BTreeMap<u64, Arc<Inode>>>,
     /// Where flushing under pressure goes on. It sweeps the dirty pages like an elevator.
     pressure_cursor: Mutex<DirtyCursor>,
-    /// Pages of a large commit that the background should flush alongside its caller.
-    shared_commit: Mutex<Option<(Weak<Inode>, Vec<u64>)>>,
+    /// Pages that the background should flush for a large commit, for as long as that lasts.
+    shared_commit: Mutex<Weak<(Arc<Inode>, Vec<u64>)>>,
     lanes: Lanes<Job>,
     read_lanes: Lanes<ReadJob>,
     merges: MergeQueue,
