@@ -58,7 +58,7 @@ impl Options {
     }
 }
 
-/// The write path's techniques. No setting affects durability, and the defaults are the fastest.
+/// The write path's techniques. No setting affects durability.
 #[derive(Clone, Debug)]
 pub struct Tuning {
     /// Whole pages of a request of at least this size go to the devices at once. Above one page
