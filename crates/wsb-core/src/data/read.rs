@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::inode::Inode;
 use super::page::{Page, SharedPage};
-use super::page_map::StoredBlock;
+use super::page_map::{PageMap, StoredBlock};
 use super::per_block::PerBlock;
 use crate::error::{Error, Result};
 use crate::memory::Frames;
@@ -45,6 +45,18 @@ impl Fetch {
             .iter()
             .zip(self.frames.blocks_mut())
             .map(|((_, stored), (_, frame))| (stored.address, frame))
+    }
+
+    /// Whether the page's map still points at the block that was read.
+    fn is_current(&self, map: &PageMap, block: usize) -> bool {
+        map.block(block).as_ref() == self.stored.get(block)
+    }
+
+    /// Whether a block that failed its checksum cannot have been overtaken by a change instead.
+    fn proves_damage(&self, shared: &SharedPage, page: &Page, block: usize, rounds: usize) -> bool {
+        let is_unchanged = Arc::ptr_eq(shared, &self.shared) && page.version == self.version;
+        let is_current = || page.map.as_ref().is_some_and(|map| self.is_current(map, block));
+        is_unchanged || rounds >= DOUBTFUL_ROUNDS && is_current()
     }
 
     /// Drops the blocks that fail their checksum, and returns which they are.
@@ -156,45 +168,28 @@ impl Engine {
             });
             let outcome = self.store.devices.read(fetches.flat_map(|fetch| fetch.pieces()));
             for (mut part, need) in std::mem::take(&mut misses) {
-                let mut fetched = None;
+                let (index, mut fetched) = (part.index, None);
                 match need {
                     Need::Fetch(mut fetch) => fetched = Some((fetch.drop_spoiled(), fetch)),
                     Need::Arrival(shared, lane) => self.wait_for_read_ahead(&shared, lane),
                     Need::Nothing => continue,
                 }
-                let need = self.with_page(
-                    inode,
-                    part.index,
-                    |_| true,
-                    |shared, page| {
-                        if let Some((spoiled, mut fetch)) = fetched {
-                            self.install(inode, page, &mut fetch);
-                            let is_unchanged =
-                                Arc::ptr_eq(shared, &fetch.shared) && page.version == fetch.version;
-                            let is_damaged = |block: &usize| {
-                                is_unchanged
-                                    || rounds >= DOUBTFUL_ROUNDS
-                                        && page
-                                            .map
-                                            .as_ref()
-                                            .and_then(|map| map.block(*block))
-                                            .as_ref()
-                                            == fetch.stored.get(*block)
-                            };
-                            if let Some(block) =
-                                bits(page.missing(&part.range) & spoiled).find(is_damaged)
-                            {
-                                return Err(outcome
-                                    .clone()
-                                    .err()
-                                    .unwrap_or_else(|| self.damage(page, block)));
-                            }
+                let finish = |shared: &SharedPage, page: &mut Page| {
+                    if let Some((spoiled, mut fetch)) = fetched {
+                        self.install(inode, page, &mut fetch);
+                        let mut lost = bits(page.missing(&part.range) & spoiled);
+                        if let Some(block) =
+                            lost.find(|block| fetch.proves_damage(shared, page, *block, rounds))
+                        {
+                            outcome.clone()?;
+                            return Err(self.damage(page, block));
                         }
-                        // What is cached now may be evicted during the next round.
-                        let all = blocks_touched(&part.range);
-                        Ok(self.serve(shared, page, &mut part, all))
-                    },
-                )??;
+                    }
+                    // What is cached now may be evicted during the next round.
+                    let all = blocks_touched(&part.range);
+                    Ok(self.serve(shared, page, &mut part, all))
+                };
+                let need = self.with_page(inode, index, |_| true, finish)??;
                 misses.extend((!matches!(need, Need::Nothing)).then_some((part, need)));
             }
         }
@@ -205,13 +200,9 @@ impl Engine {
     pub(super) fn install(&self, inode: &Inode, page: &mut Page, fetch: &mut Fetch) {
         let uncached = fetch.frames.mask() & !page.cached();
         let map = page.loaded_map();
-        let mut current = 0;
-        for block in
-            bits(uncached).filter(|block| map.block(*block).as_ref() == fetch.stored.get(*block))
-        {
-            map.apply_patch(block, fetch.frames.block_mut(block));
-            current |= 1 << block;
-        }
+        let current = bits(uncached).filter(|block| fetch.is_current(map, *block));
+        let current = current.fold(0, |mask, block| mask | 1 << block);
+        bits(current).for_each(|block| map.apply_patch(block, fetch.frames.block_mut(block)));
         page.cache
             .get_or_insert_with(|| Box::new(Frames::new(&self.pool)))
             .take_from(&mut fetch.frames, current);
