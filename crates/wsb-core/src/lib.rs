@@ -34,7 +34,7 @@ mod units;
 pub use api::{CheckReport, File, OpenOptions, SalvageReport, Volume};
 #[cfg(feature = "simulator")]
 pub use data::Step;
-pub use data::{Allocate, FileType};
+pub use data::{Advice, Allocate, FileType};
 #[cfg(feature = "simulator")]
 pub use device::{Device, simulator};
 pub use error::{Error, Result};

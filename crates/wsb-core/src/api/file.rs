@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Volume;
-use crate::data::{Allocate, Engine, FileType, Inode};
+use crate::data::{Advice, Allocate, Engine, FileType, Habits, Inode};
 use crate::error::{Error, Result};
 use crate::namespace::{InodeId, Inodes, Metadata, NewNode, Pin, check_regular};
 
@@ -145,6 +145,7 @@ pub struct File {
     readable: bool,
     writable: bool,
     appends: bool,
+    habits: Habits,
 }
 
 impl Inodes {
@@ -180,7 +181,14 @@ impl Inodes {
 impl File {
     fn new(pin: Pin) -> Result<Self> {
         check_regular(&pin.inode)?;
-        Ok(Self { pin, position: 0, readable: true, writable: true, appends: false })
+        Ok(Self {
+            pin,
+            position: 0,
+            readable: true,
+            writable: true,
+            appends: false,
+            habits: Habits::default(),
+        })
     }
 
     /// The file's inode number.
@@ -205,10 +213,8 @@ impl File {
 
     /// Reads at an offset. The count is short only at the end of the file.
     pub fn read_at(&self, target: &mut [u8], offset: u64) -> Result<usize> {
-        if !self.readable {
-            return Err(Error::new(libc::EBADF, "the file is not open for reading"));
-        }
-        self.run(|engine, inode| engine.read(inode, target, offset))
+        self.check_readable()?;
+        self.run(|engine, inode| engine.read(inode, target, offset, self.habits.reader()))
     }
 
     /// Fills `target` from an offset, or fails.
@@ -248,6 +254,34 @@ impl File {
     /// The same as [`File::sync_all`], since attributes share the data's commit.
     pub fn sync_data(&self) -> Result<()> {
         self.sync_all()
+    }
+
+    /// [`File::read_at`] as a future, for any runtime. One thread can keep many in flight.
+    pub async fn read_at_async(&self, target: &mut [u8], offset: u64) -> Result<usize> {
+        self.check_readable()?;
+        let Pin { inodes, inode } = &self.pin;
+        let read = inodes.engine.read_async(inode, target, offset, self.habits.reader());
+        read.await.map_err(|error| self.name_in(error))
+    }
+
+    /// [`File::write_at`] as a future, which waits when memory or the devices are behind. If it is
+    /// dropped, a prefix of `bytes` may have been written.
+    pub async fn write_at_async(&self, bytes: &[u8], offset: u64) -> Result<usize> {
+        self.begin_change()?;
+        let Pin { inodes, inode } = &self.pin;
+        inodes.engine.write_async(inode, bytes, offset).await.map_err(|error| self.name_in(error))
+    }
+
+    /// [`File::sync_all`] as a future. It covers the writes that returned before it was first polled.
+    pub async fn sync_async(&self) -> Result<()> {
+        let Pin { inodes, inode } = &self.pin;
+        inodes.engine.sync_async(inode).await.map_err(|error| self.name_in(error))
+    }
+
+    /// Says how a range will be read, as `posix_fadvise` does. A `len` of 0 reaches to the end.
+    pub fn advise(&self, offset: u64, len: u64, advice: Advice) -> Result<()> {
+        let end = if len == 0 { u64::MAX } else { offset.saturating_add(len) };
+        self.run(|engine, inode| engine.advise(inode, &self.habits, offset..end, advice))
     }
 
     /// Shrinks the file, or extends it with a hole.
@@ -308,11 +342,23 @@ impl File {
         self.pin.inodes.drop_set_id(&self.pin.inode, in_group)
     }
 
-    fn change<T>(&self, action: impl FnOnce(&Engine, &Arc<Inode>) -> Result<T>) -> Result<T> {
+    fn check_readable(&self) -> Result<()> {
+        if self.readable {
+            Ok(())
+        } else {
+            Err(Error::new(libc::EBADF, "the file is not open for reading"))
+        }
+    }
+
+    fn begin_change(&self) -> Result<()> {
         if !self.writable {
             return Err(Error::new(libc::EBADF, "the file is not open for writing"));
         }
-        self.pin.inodes.drop_capability(&self.pin.inode)?;
+        self.pin.inodes.drop_capability(&self.pin.inode)
+    }
+
+    fn change<T>(&self, action: impl FnOnce(&Engine, &Arc<Inode>) -> Result<T>) -> Result<T> {
+        self.begin_change()?;
         self.run(action)
     }
 

@@ -150,9 +150,14 @@ impl Inode {
         self.has_capability.load(Relaxed)
     }
 
+    /// How many of `len` bytes from `offset` on lie inside the file.
+    pub(super) fn bytes_from(&self, offset: u64, len: usize) -> usize {
+        self.size().saturating_sub(offset).min(len as u64) as usize
+    }
+
     /// How much of a page lies inside the file.
     pub(super) fn bytes_in_page(&self, page: u64) -> usize {
-        self.size().saturating_sub(page_start(page)).min(PAGE_BYTES as u64) as usize
+        self.bytes_from(page_start(page), PAGE_BYTES)
     }
 
     /// Notes a change of content, touching the shared cache line once a clock tick.

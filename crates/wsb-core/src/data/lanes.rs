@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::sync::{Mutex, MutexGuard};
 use crate::units::BLOCK_BYTES;
 
-const LANES: usize = 8;
+pub(super) const LANES: usize = 8;
 /// What a lane keeps in flight for each device: enough to stay above the busy mark.
 const IN_FLIGHT_BYTES: usize = 8 << 20;
 
@@ -66,6 +66,15 @@ impl<T> Lane<'_, T> {
         self.queue.get_or_insert_with(|| Queue::new(devices))
     }
 
+    /// Starts what is queued, and leaves what has finished for later.
+    pub fn submit(&mut self) {
+        self.queue.iter_mut().for_each(Queue::submit);
+    }
+
+    pub fn poll_briefly(&mut self) {
+        self.queue.iter_mut().for_each(Queue::poll_briefly);
+    }
+
     pub fn turn(&mut self, wait: bool, done: impl FnMut(T, Result<()>)) {
         if let Some(queue) = self.queue.as_mut() {
             queue.turn(wait, done);
@@ -79,15 +88,21 @@ impl Engine {
         if job.pieces().next().is_none() {
             return job.0.into_iter().try_for_each(|flush| self.publish(flush));
         }
-        let devices = &self.store.devices;
-        lane.queue(devices).push_write(job);
+        lane.queue(&self.store.devices).push_write(job);
+        self.make_room_in(lane, 0, true);
+        self.store.check_healthy()
+    }
+
+    /// Publishes what has finished. Returns whether the lane can take `bytes` more.
+    pub(super) fn make_room_in(&self, lane: &mut Lane<'_, Job>, bytes: usize, wait: bool) -> bool {
+        let bytes_max = (IN_FLIGHT_BYTES * self.store.devices.count())
+            .min(self.limits.dirty_frames() * BLOCK_BYTES / 2)
+            .saturating_sub(bytes);
         self.reap(lane, false);
-        let bytes_max =
-            (IN_FLIGHT_BYTES * devices.count()).min(self.limits.dirty_frames() * BLOCK_BYTES / 2);
-        while lane.bytes() > bytes_max {
+        while wait && lane.bytes() > bytes_max {
             self.reap(lane, true);
         }
-        self.store.check_healthy()
+        lane.bytes() <= bytes_max
     }
 
     /// Waits for the flush of a page that is in flight now, if there is one.

@@ -7,11 +7,14 @@
 //! attributes by inode number; `changed`; the engine's lists; the store. Nobody waits for memory
 //! with more than `appending` held, or for free blocks with more than `committing`.
 
+mod advice;
 mod allocate;
 mod background;
 mod commit;
 mod evict;
+mod fetch;
 mod flush;
+mod futures;
 mod inode;
 mod lanes;
 mod merge;
@@ -23,10 +26,11 @@ mod per_block;
 mod plan;
 mod pressure;
 mod read;
-mod read_ahead;
+
 mod record;
 mod scrap;
 mod segments;
+mod stream;
 mod table;
 mod truncate;
 mod usage;
@@ -37,19 +41,22 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use self::advice::Advice;
+pub(crate) use self::advice::Habits;
 pub use self::allocate::Allocate;
 #[cfg(feature = "simulator")]
 pub use self::background::Step;
 use self::evict::Clocks;
 use self::flush::Job;
+use self::futures::AwaitedFetches;
 pub(crate) use self::inode::{Attributes, Inode};
 use self::lanes::Lanes;
 use self::merge::MergeQueue;
 pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredPages, page_keys};
 use self::pressure::DirtyCursor;
-use self::read_ahead::ReadJob;
 pub use self::record::FileType;
 pub(crate) use self::record::{InodeRecord, SET_GID, SET_UID, Timestamp};
+use self::stream::ReadJob;
 use self::usage::{Limits, Usage};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -83,6 +90,7 @@ pub(crate) struct Engine {
     shared_commit: Mutex<Weak<(Arc<Inode>, Vec<u64>)>>,
     lanes: Lanes<Job>,
     read_lanes: Lanes<ReadJob>,
+    awaited: AwaitedFetches,
     merges: MergeQueue,
     clocks: Clocks,
     /// Raised when memory is getting short, or the pool is growing.
@@ -120,6 +128,7 @@ impl Engine {
             durable_within: options.durable_within,
             dirty_frames_max: limits.dirty_frames().min(FIRST_DIRTY_FRAMES_MAX).into(),
             pool: Arc::new(Pool::new(limits.frames)),
+            awaited: AwaitedFetches::new(&limits),
             limits,
             usage: Arc::default(),
             inodes: DashMap::default(),

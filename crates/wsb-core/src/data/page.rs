@@ -10,6 +10,7 @@ use super::page_map::PageMap;
 use super::patch::Patch;
 use super::scrap::Scrap;
 use super::segments::Segments;
+use super::stream::Streamed;
 use crate::memory::Frames;
 use crate::sxarray::NODE_BYTES;
 use crate::sync::Mutex;
@@ -39,6 +40,7 @@ pub(super) struct Page {
     pub pages_ahead: u8,
     /// The lane in which it is being read ahead.
     pub read_lane: Option<u8>,
+    pub streamed: Streamed,
     /// It is in its inode's list of changed pages, and so cannot be evicted.
     pub listed: bool,
     pub in_clock: bool,
@@ -108,6 +110,12 @@ impl Page {
         self.cache.as_ref().map_or(0, |cache| cache.mask())
     }
 
+    /// The stored blocks that are neither cached nor wholly replaced by scraps.
+    pub fn unread(&self) -> u64 {
+        let replaced = self.scraps().fold(0, |mask, scrap| mask | scrap.segments.whole_blocks());
+        self.map.as_ref().map_or(0, |map| map.mapped()) & !self.cached() & !replaced
+    }
+
     pub fn with_data(&self) -> u64 {
         self.dirty_or_frozen() | self.map.as_ref().map_or(0, |map| map.with_data())
     }
@@ -140,8 +148,9 @@ impl Page {
 
     /// The blocks that must be read from a device before [`Page::copy_out`] can serve `range`.
     pub fn missing(&self, range: &Range<usize>) -> u64 {
-        let Some(map) = &self.map else { return 0 };
-        let uncached = blocks_touched(range) & map.mapped() & !self.cached();
+        let uncached = blocks_touched(range) & !self.cached();
+        let Some(map) = self.map.as_ref().filter(|_| uncached != 0) else { return 0 };
+        let uncached = uncached & map.mapped();
         let overlaid = self.dirty_or_frozen() | map.patched();
         let is_covered = |block: &usize| {
             let wanted = overlap(range, &block_range(*block));

@@ -34,6 +34,12 @@ impl Engine {
         self.usage.heap_bytes() > self.limits.heap_bytes / 8 * 7
     }
 
+    /// Whether [`Engine::make_room`] would flush.
+    pub(super) fn is_over_budget(&self) -> bool {
+        self.dirty_frames() > self.dirty_frames_max.load(Relaxed)
+            || self.usage.heap_bytes() > self.limits.heap_bytes
+    }
+
     /// Brings memory within its limits before a change adds to it.
     pub fn make_room(&self) -> Result<()> {
         if self.is_under_pressure() || self.is_heap_short() {

@@ -1,5 +1,6 @@
 //! The write path: pay for the space, copy into scrap pages, and submit the pages that are full.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -23,6 +24,11 @@ const SHORT_STREAM_BYTES_MAX: u64 = 16 << 20;
 /// The end of a byte range that a file can have.
 pub(super) fn checked_end(offset: u64, len: u64) -> Result<u64> {
     offset.checked_add(len).filter(|end| *end <= FILE_BYTES_MAX).ok_or(Error::code(libc::EFBIG))
+}
+
+/// The size of the pages that a sequential write of `bytes` completes.
+fn filled_bytes(bytes: &Range<u64>) -> usize {
+    (bytes.end / PAGE_BYTES as u64 - bytes.start / PAGE_BYTES as u64) as usize * PAGE_BYTES
 }
 
 enum Outcome {
@@ -67,6 +73,20 @@ impl Engine {
         let _appending = inode.appending.lock();
         let offset = inode.size();
         Ok((offset, self.write(inode, bytes, offset)?))
+    }
+
+    /// Whether a write would wait for memory, or for the devices to take the pages that it fills.
+    pub(super) fn would_wait_to_write(&self, bytes: &Range<u64>) -> bool {
+        let filled = filled_bytes(bytes);
+        self.is_over_budget()
+            || filled > 0 && !self.make_room_in(&mut self.lanes.take_any(), filled, false)
+    }
+
+    pub(super) fn wait_to_write(&self, bytes: &Range<u64>) -> Result<()> {
+        self.make_room()?;
+        // Twice the room, so that the next write need not come here too.
+        self.make_room_in(&mut self.lanes.take_any(), 2 * filled_bytes(bytes), true);
+        Ok(())
     }
 
     /// Returns whether the page is full now.

@@ -1,6 +1,7 @@
 //! Reads and writes that their submitter does not wait for.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::request::{Direction, Request, Ring};
@@ -89,6 +90,19 @@ impl<T> Queue<T> {
             // waited for the kernel.
             unsafe { self.ring.push(&self.devices, request, self.next_tag) };
         }
+    }
+
+    pub fn submit(&mut self) {
+        self.ring.submit(&self.devices);
+    }
+
+    pub fn poll_briefly(&mut self) {
+        self.ring.poll_briefly(&self.devices);
+    }
+
+    /// A descriptor that is readable while a request has finished, if requests run by themselves.
+    pub fn watch(&self) -> Option<OwnedFd> {
+        self.ring.watch()
     }
 
     /// Submits what is queued and hands back finished jobs. With `wait`, makes some progress.

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::slice;
 use std::time::{Duration, Instant};
 
@@ -188,13 +188,26 @@ impl Ring {
         }
     }
 
-    /// Submits what is queued, and watches for a completion for a moment instead of sleeping.
-    pub fn poll_briefly(&mut self, devices: &Devices) {
+    pub fn submit(&mut self, devices: &Devices) {
         self.fill_submission_queue(devices);
-        let Some(uring) = self.uring.as_mut().filter(|_| self.refused.is_empty()) else { return };
-        if !uring.submission().is_empty() {
+        if let Some(uring) = &mut self.uring
+            && !uring.submission().is_empty()
+        {
             enter(uring, 0);
         }
+    }
+
+    pub fn watch(&self) -> Option<OwnedFd> {
+        // SAFETY: the ring keeps its descriptor open while it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.uring.as_ref()?.as_raw_fd()) }
+            .try_clone_to_owned()
+            .ok()
+    }
+
+    /// Submits what is queued, and watches for a completion for a moment instead of sleeping.
+    pub fn poll_briefly(&mut self, devices: &Devices) {
+        self.submit(devices);
+        let Some(uring) = self.uring.as_mut().filter(|_| self.refused.is_empty()) else { return };
         let started = Instant::now();
         while uring.completion().is_empty() && started.elapsed() < POLL_TIME {
             std::thread::yield_now();

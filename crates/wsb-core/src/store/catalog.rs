@@ -43,6 +43,11 @@ impl Catalog {
         recent.map_or_else(|| self.nodes.get(*root, key), Ok)
     }
 
+    /// Whether a key can be looked up without reading a device.
+    pub fn is_cached(&self, key: &Key) -> bool {
+        self.nodes.has_path_to(self.root(), key)
+    }
+
     /// Looks only at the last checkpoint.
     pub(super) fn get_checkpointed(&self, key: &Key) -> Result<Option<Value>> {
         self.nodes.get(*self.root.read(), key)

@@ -125,6 +125,16 @@ impl Nodes {
         Ok(leaf.search(key.borrowed()).ok().map(|position| leaf.entry(position).1.into()))
     }
 
+    /// Whether the cache has every node from the root to a key's leaf.
+    pub fn has_path_to(&self, root: NodeRef, key: &Key) -> bool {
+        let child = |node: &Arc<Node>| {
+            let place = (node.level() > 0).then(|| node.child(node.child_for(key.borrowed())))?;
+            self.cache.peek(&place).filter(|child| child.level() < node.level())
+        };
+        root.is_empty_tree()
+            || std::iter::successors(self.cache.peek(&root), child).any(|node| node.level() == 0)
+    }
+
     pub fn leaf_for(&self, root: NodeRef, key: &Key) -> Leaf {
         let mut next_key = None;
         let node = self.descend(root, key.borrowed(), |next| next_key = Some(next.to_key()));

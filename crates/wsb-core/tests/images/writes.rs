@@ -1,57 +1,6 @@
-//! The write path on real image files, watched through the volume's counters.
+//! The write path.
 
-use std::path::PathBuf;
-
-use tempfile::TempDir;
-use wsb_core::{FormatOptions, Options, Stats, Volume};
-
-const MIB: usize = 1 << 20;
-
-struct Images {
-    _directory: TempDir,
-    paths: Vec<PathBuf>,
-}
-
-impl Images {
-    fn new(count: usize) -> Self {
-        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let paths: Vec<_> =
-            (0..count).map(|number| directory.path().join(format!("{number}.img"))).collect();
-        Volume::format(
-            &paths,
-            &FormatOptions { size_bytes: Some(256 << 20), ..Default::default() },
-        )
-        .unwrap();
-        Self { _directory: directory, paths }
-    }
-
-    /// The timer is out of the way, so that the counters show only what the test did.
-    fn open(&self, memory_bytes: usize, io_uring: bool) -> Volume {
-        let durable_within = std::time::Duration::from_secs(3600);
-        let options = Options {
-            memory_bytes: Some(memory_bytes as u64),
-            io_uring,
-            durable_within,
-            ..Default::default()
-        };
-        Volume::open(&self.paths, &options).unwrap()
-    }
-
-    fn assert_holds(&self, path: &str, content: &[u8]) {
-        assert!(self.open(64 * MIB, true).read(path).unwrap() == content);
-        assert_eq!(Volume::check(&self.paths, &mut |_, _| {}).unwrap().problems, [""; 0]);
-    }
-}
-
-fn noise(len: usize, seed: u64) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
-
-fn reads(stats: &Stats) -> u64 {
-    stats.devices.iter().map(|device| device.reads).sum()
-}
+use crate::{Images, MIB, noise, reads};
 
 #[test]
 fn cold_partial_writes_issue_no_read() {
@@ -133,25 +82,4 @@ fn sparse_blocks_are_packed_into_large_writes() {
     assert!(stats.peak_buffer_bytes <= 16 << 20, "{stats:?}");
     drop((file, volume));
     images.assert_holds("file", &content);
-}
-
-#[test]
-fn streams_are_read_ahead_and_random_reads_are_not() {
-    let (images, content) = (Images::new(1), noise(64 * MIB, 5));
-    images.open(256 * MIB, true).write("file", &content).unwrap();
-    let bytes_read = |offsets: &mut dyn Iterator<Item = usize>| {
-        let volume = images.open(256 * MIB, true);
-        let (file, mut block) = (volume.open_file("file").unwrap(), [0; 4096]);
-        for offset in offsets {
-            file.read_exact_at(&mut block, offset as u64).unwrap();
-            assert!(block == content[offset..][..4096]);
-        }
-        let device = volume.stats().devices.remove(0);
-        (device.reads, device.read_bytes)
-    };
-    let two_streams = (0..32 * MIB).step_by(4096).flat_map(|offset| [offset, offset + 32 * MIB]);
-    let (requests, bytes) = bytes_read(&mut two_streams.into_iter());
-    assert!(requests < 128 && bytes < 66 << 20, "{requests} requests read {bytes} bytes");
-    let (_, bytes) = bytes_read(&mut (0..1000).map(|number| number * 7919 % 16_384 * 4096));
-    assert!(bytes < 5 << 20, "{bytes} bytes were read");
 }

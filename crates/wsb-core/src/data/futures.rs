@@ -1,0 +1,224 @@
+//! Reads, writes and syncs as futures that need no particular runtime.
+//!
+//! A future only waits until the blocking call would not, and then makes that call. So there is one
+//! read path and one write path, and no device or other thread ever sees the caller's buffer, which
+//! is why a future may be dropped at any time.
+//!
+//! Reads of data share a ring. Whoever is polled reaps it, and a pooled thread does so when nobody
+//! is. Every other wait is handed to a pooled thread.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use async_lock::{Semaphore, SemaphoreGuardArc};
+use futures_channel::oneshot;
+use futures_lite::future::yield_now;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::Engine;
+use super::fetch::Fetch;
+use super::inode::Inode;
+use super::lanes::{LANES, Lane, Lanes};
+use super::page::{Page, SharedPage};
+use super::page_map::page_keys;
+use super::read::{Need, Reader};
+use super::usage::Limits;
+use super::write::checked_end;
+use crate::device::Destination;
+use crate::error::Result;
+use crate::units::{
+    BlockAddress, PAGE_BLOCKS, PAGE_BYTES, page_start, pages_touched, range_in_page,
+};
+
+/// What a ring holds.
+const FETCHES_MAX: usize = 256;
+/// A write waits for room once for each piece of this size, which is one request.
+const WRITE_PIECE_BYTES: u64 = 1 << 20;
+/// A future that is dropped, or not polled again, leaves its reads unsubmitted for this long.
+const REAPER_PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
+pub(super) struct AwaitedFetches {
+    lanes: Lanes<Awaited>,
+    /// Changed only with the lane held.
+    has_reaper: [AtomicBool; LANES],
+    /// Bounds the frames in flight, also those of futures that are gone.
+    room: Arc<Semaphore>,
+}
+
+impl AwaitedFetches {
+    pub fn new(limits: &Limits) -> Self {
+        let fetches = (limits.frames / PAGE_BLOCKS / 4).clamp(1, FETCHES_MAX);
+        Self {
+            lanes: Lanes::new(),
+            has_reaper: Default::default(),
+            room: Arc::new(Semaphore::new(fetches)),
+        }
+    }
+}
+
+struct Awaited {
+    inode: Arc<Inode>,
+    fetch: Box<Fetch>,
+    _room: SemaphoreGuardArc,
+    /// Dropping it wakes the future.
+    _done: oneshot::Sender<()>,
+}
+
+impl Destination for Awaited {
+    fn pieces(&mut self) -> impl Iterator<Item = (BlockAddress, &mut [u8])> {
+        self.fetch.pieces()
+    }
+}
+
+impl Engine {
+    pub async fn read_async(
+        self: &Arc<Self>,
+        inode: &Arc<Inode>,
+        target: &mut [u8],
+        offset: u64,
+        reader: Reader,
+    ) -> Result<usize> {
+        let (len, mut done) = (inode.bytes_from(offset, target.len()), 0);
+        while done < len {
+            let start = offset + done as u64;
+            let fitting_end = page_start(start / PAGE_BYTES as u64 + self.pages_ahead_max() as u64);
+            let piece = start..fitting_end.min(offset + len as u64);
+            let target = &mut target[done..][..(piece.end - start) as usize];
+            let has_missed = self.bring_in(inode, piece).await?;
+            let count = self.read(inode, target, start, Reader { has_missed, ..reader })?;
+            done += count;
+            if count < target.len() {
+                break;
+            }
+        }
+        Ok(inode.bytes_from(offset, done))
+    }
+
+    pub async fn write_async(
+        self: &Arc<Self>,
+        inode: &Arc<Inode>,
+        bytes: &[u8],
+        offset: u64,
+    ) -> Result<usize> {
+        let (end, mut done) = (checked_end(offset, bytes.len() as u64)?, 0);
+        loop {
+            let start = offset + done as u64;
+            let piece = start..end.min((start + 1).next_multiple_of(WRITE_PIECE_BYTES));
+            let bytes = &bytes[done..][..(piece.end - start) as usize];
+            if self.would_wait_to_write(&piece) {
+                self.in_pool(move |engine| engine.wait_to_write(&piece)).await?;
+            }
+            match self.write(inode, bytes, start) {
+                Err(error) if done > 0 && error.errno() == libc::ENOSPC => return Ok(done),
+                written => done += written?,
+            }
+            if offset + (done as u64) < start + bytes.len() as u64 || offset + done as u64 == end {
+                return Ok(done);
+            }
+        }
+    }
+
+    pub async fn sync_async(self: &Arc<Self>, inode: &Arc<Inode>) -> Result<()> {
+        let inode = Arc::clone(inode);
+        self.in_pool(move |engine| engine.sync_file(&inode)).await
+    }
+
+    async fn in_pool<T: Send + 'static>(
+        self: &Arc<Self>,
+        wait: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let engine = Arc::clone(self);
+        blocking::unblock(move || wait(&engine)).await
+    }
+
+    /// Waits until the cache has what a read of `bytes` needs. Returns whether anything was missing.
+    async fn bring_in(self: &Arc<Self>, inode: &Arc<Inode>, bytes: Range<u64>) -> Result<bool> {
+        let (mut has_missed, mut started) = (false, Vec::new());
+        for index in pages_touched(&bytes) {
+            let range = range_in_page(&bytes, index);
+            let look = move |engine: &Self, inode: &Inode, may_read_catalog: bool| {
+                let lacks_map = |page: &Page| page.map.is_none() && !page.scraps_cover(&range);
+                let is_cached =
+                    || engine.store.catalog.is_cached(&page_keys(inode.id, index..index + 1).start);
+                let loads_map = |page: &Page| lacks_map(page) && (may_read_catalog || is_cached());
+                engine.with_page(inode, index, loads_map, |shared: &SharedPage, page: &mut Page| {
+                    (!lacks_map(page)).then(|| engine.need(shared, page, &range, 0))
+                })
+            };
+            let mut need = look(self, inode, false)?;
+            if need.is_none() {
+                let inode = Arc::clone(inode);
+                need = self.in_pool(move |engine| look(engine, &inode, true)).await?;
+            }
+            match need {
+                None | Some(Need::Nothing) => continue,
+                Some(Need::Fetch(fetch)) => started.extend(self.start_fetch(inode, fetch).await),
+                Some(Need::Arrival(shared, lane)) => {
+                    self.in_pool(move |engine| engine.wait_for_read_ahead(&shared, lane)).await;
+                }
+            }
+            has_missed = true;
+        }
+        if !started.is_empty() {
+            // The futures that are polled meanwhile share the system call.
+            yield_now().await;
+        }
+        for (number, done) in started {
+            // Whoever holds the lane may have passed the point where it submits.
+            self.reap_awaited(&mut self.awaited.lanes.take(number), false);
+            let _ = done.await;
+        }
+        Ok(has_missed)
+    }
+
+    /// Queues a fetch, and returns its lane and its end. Without io_uring it is done on return.
+    async fn start_fetch(
+        self: &Arc<Self>,
+        inode: &Arc<Inode>,
+        mut fetch: Box<Fetch>,
+    ) -> Option<(usize, oneshot::Receiver<()>)> {
+        let (inode, room) = (Arc::clone(inode), self.awaited.room.acquire_arc().await);
+        if self.store.devices.defers_io() {
+            let read = move |engine: &Self| {
+                let _ = engine.store.devices.read(fetch.pieces());
+                engine.finish_early_fetch(&inode, *fetch, |_| {});
+                drop(room);
+            };
+            self.in_pool(read).await;
+            return None;
+        }
+        let ((sender, done), mut lane) = (oneshot::channel(), self.awaited.lanes.take_any());
+        let (number, queue) = (lane.number, lane.queue(&self.store.devices));
+        queue.push_read(Awaited { inode, fetch, _room: room, _done: sender });
+        if !self.awaited.has_reaper[number].swap(true, Relaxed) {
+            let (engine, ring) = (Arc::downgrade(self), queue.watch());
+            blocking::unblock(move || reap_until_idle(&engine, number, ring.as_ref())).detach();
+        }
+        Some((number, done))
+    }
+
+    fn reap_awaited(&self, lane: &mut Lane<'_, Awaited>, wait: bool) {
+        lane.turn(wait, |awaited, _| {
+            self.finish_early_fetch(&awaited.inode, *awaited.fetch, |_| {})
+        });
+    }
+}
+
+/// The reaper sleeps without the lane, and does not keep the volume open.
+fn reap_until_idle(engine: &Weak<Engine>, number: usize, ring: Option<&OwnedFd>) {
+    loop {
+        let sleep = |ring| poll(&mut [PollFd::new(ring, PollFlags::IN)], Some(&REAPER_PATIENCE));
+        let was_woken = ring.is_some_and(|ring| sleep(ring) != Ok(0));
+        let Some(engine) = engine.upgrade() else { return };
+        let mut lane = engine.awaited.lanes.take(number);
+        engine.reap_awaited(&mut lane, ring.is_none());
+        if !was_woken && !lane.is_in_use() {
+            engine.awaited.has_reaper[number].store(false, Relaxed);
+            drop(lane);
+            return engine.trim();
+        }
+    }
+}
