@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow};
 use quanta::Clock;
 
 use crate::plan::{Finish, Op, Payloads, Plan, Script, aligned_buffer};
-use crate::target::{Target, TargetFile};
+use crate::target::{Buffer, Overlapped, Target, TargetFile};
 
 /// A script with all the memory that running it takes.
 pub struct Runner<'a> {
@@ -28,14 +28,28 @@ pub struct Runner<'a> {
 impl<'a> Runner<'a> {
     pub fn new(plan: &'a Plan, script: &'a Script, payloads: Payloads) -> Self {
         let laps = script.ops.iter().filter(|op| **op == Op::Lap).count();
-        let reads = script.ops.iter().filter(|op| matches!(op, Op::Read { .. }));
-        let read_buffer = aligned_buffer(reads.map(Op::moved_bytes).max().unwrap_or(0) as usize);
+        let read_bytes_max = script.reads().map(|(_, len)| len).max().unwrap_or(0);
+        let read_buffer = aligned_buffer(read_bytes_max * script.reads_in_flight);
         let lap_ticks = vec![u64::MAX; laps];
         Self { plan, script, payloads, clock: Clock::new(), read_buffer, lap_ticks }
     }
 
     pub fn run(&mut self, target: &impl Target) -> Result<()> {
-        self.run_while(target, |_| true)
+        match self.script.ops.first() {
+            Some(&Op::Open(index, mode)) if self.script.reads_in_flight > 1 => {
+                Ok(self.overlap_reads(target.open(&self.plan.paths[index as usize], mode)?)?)
+            }
+            _ => self.run_while(target, |_| true),
+        }
+    }
+
+    fn overlap_reads(&mut self, mut file: impl TargetFile) -> io::Result<()> {
+        let buffer_bytes = self.read_buffer.len() / self.script.reads_in_flight;
+        let buffers =
+            std::mem::take(&mut self.read_buffer).chunks_mut(buffer_bytes).map(Buffer).collect();
+        let reads = &mut self.script.reads().zip(&mut self.lap_ticks);
+        file.read_overlapped(Overlapped { buffers, clock: &self.clock, reads })?;
+        file.close()
     }
 
     /// Runs the script once, asking `proceed` before each step.

@@ -19,6 +19,8 @@ pub struct Figures {
     pub cpu_seconds: f64,
     pub peak_memory_bytes: u64,
     pub device_written_bytes: Option<u64>,
+    /// Of the reads that should have found their bytes in memory.
+    pub hit_share: Option<f64>,
     /// The engine's own counters.
     pub engine: Option<serde_json::Value>,
 }
@@ -48,10 +50,11 @@ pub enum Metric {
     Memory,
     DeviceWrites,
     Background,
+    Hits,
 }
 
 impl Metric {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Calls,
         Self::Bandwidth,
         Self::Mean,
@@ -61,6 +64,7 @@ impl Metric {
         Self::Memory,
         Self::DeviceWrites,
         Self::Background,
+        Self::Hits,
     ];
 
     pub fn heading(self) -> &'static str {
@@ -74,6 +78,7 @@ impl Metric {
             Self::Memory => "memory MiB",
             Self::DeviceWrites => "to device MiB",
             Self::Background => "bulk MiB/s",
+            Self::Hits => "hits %",
         }
     }
 
@@ -87,6 +92,7 @@ impl Metric {
             Self::P99 => run.p99_ns as f64 / 1e3,
             Self::P999 => run.p999_ns as f64 / 1e3,
             Self::Cpu => run.cpu_seconds,
+            Self::Hits => run.hit_share? * 100.0,
             Self::Memory => mebibytes(run.peak_memory_bytes),
             Self::DeviceWrites => mebibytes(run.device_written_bytes?),
             Self::Background if run.background_bytes == 0 => return None,
@@ -95,7 +101,7 @@ impl Metric {
     }
 
     fn is_rate(self) -> bool {
-        matches!(self, Self::Calls | Self::Bandwidth | Self::Background)
+        matches!(self, Self::Calls | Self::Bandwidth | Self::Background | Self::Hits)
     }
 
     /// The best speed of the rounds, since noise only slows a run, and the largest amount used.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::contender::{Contender, EMBEDDED, PEERS};
-use crate::figures::Metric::{self, Calls, Mean, Memory, P99};
+use crate::figures::Metric::{self, Bandwidth, Calls, Hits, Mean, Memory, P99};
 use crate::session::{Heat, Results};
 use crate::workload::Workload;
 
@@ -12,10 +12,11 @@ use crate::workload::Workload;
 #[derive(Clone, Copy, PartialEq)]
 enum Reference {
     BestPeer,
-    RawDevice,
+    /// The raw device on a workload.
+    RawDevice(&'static str),
     /// The engine itself on another workload.
     Own(&'static str),
-    /// A ceiling, in the metric's unit.
+    /// A bound, in the metric's unit.
     Limit(f64),
 }
 use Reference::{BestPeer, Limit, Own, RawDevice};
@@ -29,9 +30,9 @@ const TARGETS: &[(&str, Metric, Reference, f64)] = &[
     ("random-4k-sustained", Calls, BestPeer, 3.0),
     ("append-4k", Calls, BestPeer, 4.0),
     ("stream-1m", Calls, BestPeer, 1.2),
-    ("stream-1m", Calls, RawDevice, 0.9),
+    ("stream-1m", Calls, RawDevice("stream-1m"), 0.9),
     ("mixed-2-threads", Calls, BestPeer, 1.2),
-    ("mixed-2-threads", Calls, RawDevice, 0.9),
+    ("mixed-2-threads", Calls, RawDevice("mixed-2-threads"), 0.9),
     ("stream-6g", Memory, Limit(128.0), 1.0),
     ("fsync-4k", Calls, BestPeer, 2.3),
     ("fsync-beside-bulk", P99, BestPeer, 2.0),
@@ -39,6 +40,17 @@ const TARGETS: &[(&str, Metric, Reference, f64)] = &[
     ("fileserver", Calls, BestPeer, 2.0),
     ("varmail", Calls, BestPeer, 2.0),
     ("in-memory-2-threads", Calls, Own("in-memory-1-thread"), 1.7),
+    ("scan-1m", Bandwidth, BestPeer, 1.2),
+    ("scan-1m", Bandwidth, RawDevice("scan-1m"), 0.9),
+    ("scan-64k", Bandwidth, BestPeer, 1.2),
+    ("scan-64k", Bandwidth, RawDevice("scan-1m"), 0.9),
+    ("cached-read", Calls, BestPeer, 2.0),
+    ("cold-read", Calls, BestPeer, 0.95),
+    ("cold-read-64", Calls, RawDevice("cold-read-64"), 0.8),
+    ("checkpoint", Calls, BestPeer, 1.3),
+    ("restart", Calls, BestPeer, 1.3),
+    ("webproxy", Calls, BestPeer, 1.3),
+    ("hot-set", Hits, Limit(95.0), 1.0),
 ];
 
 pub struct Goal {
@@ -74,17 +86,17 @@ pub fn heats(goals: &[Goal], chosen: &[Contender]) -> Result<Vec<Heat>> {
     let mut needs: Vec<(&str, Vec<Contender>)> = Vec::new();
     for goal in goals {
         let rivals = match goal.reference {
-            BestPeer => PEERS.to_vec(),
-            RawDevice => vec![Contender::Raw],
-            Own(other) => {
-                needs.push((other, vec![EMBEDDED]));
-                Vec::new()
-            }
+            BestPeer => PEERS.map(|peer| (goal.workload.as_str(), peer)).to_vec(),
+            RawDevice(workload) => vec![(workload, Contender::Raw)],
+            Own(other) => vec![(other, EMBEDDED)],
             Limit(_) => Vec::new(),
         };
-        match needs.iter_mut().find(|(workload, _)| *workload == goal.workload) {
-            Some((_, contenders)) => contenders.extend(rivals),
-            None => needs.push((&goal.workload, [vec![EMBEDDED], rivals].concat())),
+        for (workload, contender) in [(goal.workload.as_str(), EMBEDDED)].into_iter().chain(rivals)
+        {
+            match needs.iter_mut().find(|(other, _)| *other == workload) {
+                Some((_, contenders)) => contenders.push(contender),
+                None => needs.push((workload, vec![contender])),
+            }
         }
     }
     let heat = |(workload, needed): (&str, Vec<Contender>)| {
@@ -121,7 +133,7 @@ impl Goal {
                 Some((peer, value)) => (peer.to_string(), Some(value)),
                 None => ("best peer".into(), None),
             },
-            RawDevice => ("raw".into(), value(&self.workload, Contender::Raw)),
+            RawDevice(workload) => ("raw".into(), value(workload, Contender::Raw)),
             Own(other) => (other.into(), value(other, EMBEDDED)),
             Limit(limit) => ("limit".into(), Some(limit)),
         };

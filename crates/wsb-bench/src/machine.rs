@@ -35,13 +35,14 @@ pub fn cpu_seconds() -> Result<f64> {
     Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
-/// Bytes written so far to the block device that `path` is, or is on.
-pub fn device_written_bytes(path: &Path) -> Option<u64> {
+/// Bytes read from and written to the block device that `path` is, or is on, so far.
+pub fn device_bytes(path: &Path) -> Option<[u64; 2]> {
     let metadata = fs::metadata(path).ok()?;
     let id = if metadata.file_type().is_block_device() { metadata.rdev() } else { metadata.dev() };
     let (major, minor) = (rustix::fs::major(id), rustix::fs::minor(id));
     let text = read(&format!("/sys/dev/block/{major}:{minor}/stat")).ok()?;
-    Some(text.split_whitespace().nth(6)?.parse::<u64>().ok()? * 512)
+    let bytes = |column| Some(text.split_whitespace().nth(column)?.parse::<u64>().ok()? * 512);
+    Some([bytes(2)?, bytes(6)?])
 }
 
 pub fn page_cache_bytes() -> Result<u64> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use fastrand::Rng;
+use memmap2::{Advice, MmapMut};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -61,11 +62,13 @@ impl Write {
 pub struct Script {
     pub ops: Vec<Op>,
     pub rng: Rng,
+    /// With more than one, the script only reads one file, and each read is a call.
+    pub reads_in_flight: usize,
 }
 
 impl Script {
     pub fn new(seed: u64) -> Self {
-        Self { ops: Vec::new(), rng: Rng::with_seed(seed) }
+        Self { ops: Vec::new(), rng: Rng::with_seed(seed), reads_in_flight: 1 }
     }
 
     /// A script whose first call starts once `file` is open.
@@ -102,6 +105,21 @@ impl Script {
     /// Reads the first `len` bytes of the open file, `call_bytes` at a time.
     pub fn scan(&mut self, len: u64, call_bytes: u64) -> &mut Self {
         pieces(len, call_bytes).fold(self, |script, (offset, len)| script.read(offset, len))
+    }
+
+    /// The offset and length of each read.
+    pub fn reads(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.ops.iter().filter_map(|op| match *op {
+            Op::Read { offset, len } => Some((offset, len as usize)),
+            _ => None,
+        })
+    }
+
+    pub fn only_reads(&self) -> bool {
+        !self
+            .ops
+            .iter()
+            .any(|op| matches!(op, Op::Write(_) | Op::Remove(_) | Op::Open(_, Mode::Create)))
     }
 
     pub fn moved_bytes(&self) -> u64 {
@@ -145,6 +163,8 @@ pub struct Plan {
     /// Repeats beside the threads until they finish, and at least once.
     pub background: Option<Script>,
     pub finish: Finish,
+    /// How much of what the threads read should be in memory. The rest is cold, and read once.
+    pub hot_read_bytes: Option<u64>,
 }
 
 impl Plan {
@@ -158,6 +178,7 @@ impl Plan {
             threads,
             background: None,
             finish: Finish::Threads,
+            hot_read_bytes: None,
         }
     }
 
@@ -219,9 +240,14 @@ impl Payloads {
     }
 }
 
-/// A block-aligned buffer, already faulted in, that lasts as long as the process.
+/// A block-aligned buffer, already faulted in, that lasts as long as the process. On huge pages a
+/// direct request needs few segments.
 pub fn aligned_buffer(len: usize) -> &'static mut [u8] {
-    let bytes = vec![1; len + BLOCK_BYTES as usize].leak();
-    let skip = bytes.as_ptr().align_offset(BLOCK_BYTES as usize);
-    &mut bytes[skip..][..len]
+    let memory =
+        MmapMut::map_anon(len.next_multiple_of(2 * MIB as usize)).expect("memory for a buffer");
+    // Without huge pages it is only slower.
+    memory.advise(Advice::HugePage).ok();
+    let bytes = &mut Box::leak(Box::new(memory))[..len];
+    bytes.fill(1);
+    bytes
 }

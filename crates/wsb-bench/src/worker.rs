@@ -3,7 +3,7 @@
 //! So a contender inherits no heap or cache from an earlier run, its peak memory is its own, and
 //! the parent can always kill it and clean up.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -70,7 +70,11 @@ impl Job {
 
     fn run(&self) -> Result<Option<Figures>> {
         let workload: Workload = self.workload.parse()?;
-        let (plan, root) = (&workload.plan(), self.root.as_path());
+        let mut plan = workload.plan();
+        if let Access::Raw = self.access {
+            Raw::overlap_scans(&mut plan);
+        }
+        let (plan, root) = (&plan, self.root.as_path());
         match self.access {
             Access::Embedded(ablation) => {
                 self.run_on(plan, || Embedded::open(root, workload.memory_bytes(), ablation))
@@ -122,10 +126,17 @@ impl Job {
             _ => u64::MAX,
         };
         machine::warm_memory(plan.footprint_bytes().min(cache_bytes_max) + SPARE_MEMORY_BYTES)?;
-        let written = |device: &Path| machine::device_written_bytes(device);
-        let (cpu_before, written_before) = (machine::cpu_seconds()?, written(&self.device));
+        let counters =
+            || anyhow::Ok((machine::cpu_seconds()?, machine::device_bytes(&self.device)));
+        let (cpu_before, device_before) = counters()?;
         let timing = race.run(target)?;
-        let (cpu_after, written_after) = (machine::cpu_seconds()?, written(&self.device));
+        let (cpu_after, device_after) = counters()?;
+        let moved = |way: usize| Some(device_after?[way] - device_before?[way]);
+        let bytes: u64 = plan.threads.iter().map(|script| script.moved_bytes()).sum();
+        // Whatever the device gave beyond the cold bytes counts as missed.
+        let hit_share = |(hot_bytes, read_bytes): (u64, u64)| {
+            bytes.saturating_sub(read_bytes) as f64 / hot_bytes as f64
+        };
         let peak_bytes = machine::peak_resident_bytes(std::process::id())?;
         let cached_bytes = match self.access {
             Access::Embedded(_) | Access::Raw => 0,
@@ -133,11 +144,12 @@ impl Job {
         };
         Ok(Figures {
             seconds: timing.elapsed.as_secs_f64(),
-            bytes: plan.threads.iter().map(|script| script.moved_bytes()).sum(),
+            bytes,
+            hit_share: plan.hot_read_bytes.zip(moved(0)).map(hit_share),
             background_bytes: timing.background_bytes,
             cpu_seconds: cpu_after - cpu_before,
             peak_memory_bytes: peak_bytes.saturating_sub(before.resident_bytes) + cached_bytes,
-            device_written_bytes: written_after.zip(written_before).map(|(end, start)| end - start),
+            device_written_bytes: moved(1),
             engine: target.stats().map(serde_json::to_value).transpose()?,
             ..Figures::from_latencies(&race.latencies_ns())
         })

@@ -15,13 +15,15 @@ use rustix::fs::OFlags;
 use tokio_uring::Runtime;
 use tokio_uring::buf::BoundedBuf;
 
-use super::{Directory, Target, TargetFile};
-use crate::plan::{BLOCK_BYTES, CALL_BYTES_MAX, MIB, Mode};
+use super::{Directory, Overlapped, Target, TargetFile};
+use crate::plan::{BLOCK_BYTES, CALL_BYTES_MAX, MIB, Mode, Plan, pieces};
 
 const BLOCK: usize = BLOCK_BYTES as usize;
 /// The raw device is kept this busy, so that it shows its bandwidth rather than its latency.
 const IN_FLIGHT_BYTES_MAX: u64 = 8 * MIB;
-const IN_FLIGHT_WRITES_MAX: usize = 64;
+const IN_FLIGHT_REQUESTS_MAX: usize = 64;
+/// The kernel hands larger requests to a worker thread.
+const REQUEST_BYTES_MAX: u64 = MIB;
 
 thread_local! {
     static RUNTIME: LazyCell<io::Result<Runtime>> =
@@ -30,7 +32,7 @@ thread_local! {
     static BOUNCE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(super) fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     RUNTIME.with(|runtime| match &**runtime {
         Ok(runtime) => runtime.block_on(work),
         Err(error) => Err(io::Error::other(format!("io_uring is not available: {error}"))),
@@ -180,6 +182,10 @@ impl TargetFile for DirectFile {
         read_direct(&self.direct, bytes, offset)
     }
 
+    fn read_overlapped(&mut self, reads: Overlapped<'_>) -> io::Result<()> {
+        reads.on_ring(&self.direct)
+    }
+
     fn fsync(&mut self) -> io::Result<()> {
         self.buffered.sync_all()
     }
@@ -187,6 +193,21 @@ impl TargetFile for DirectFile {
 
 /// A bare device standing in for one file. Writes go out without a copy and do not wait.
 pub struct Raw(pub PathBuf);
+
+impl Raw {
+    /// Lets scans keep the device as busy as writes do.
+    pub fn overlap_scans(plan: &mut Plan) {
+        for script in plan.threads.iter_mut().filter(|script| script.only_reads()) {
+            let reads: Vec<_> = script.reads().collect();
+            if let [(_, len), ..] = reads[..]
+                && reads.is_sorted()
+            {
+                script.reads_in_flight =
+                    (IN_FLIGHT_BYTES_MAX as usize / len).clamp(1, IN_FLIGHT_REQUESTS_MAX);
+            }
+        }
+    }
+}
 
 pub struct RawFile {
     device: Rc<tokio_uring::fs::File>,
@@ -235,18 +256,12 @@ impl RawFile {
         })
     }
 
-    fn drain(&mut self) -> io::Result<()> {
-        self.wait_while(|_| true)
-    }
-}
-
-impl TargetFile for RawFile {
-    fn write(&mut self, bytes: &'static [u8], offset: u64) -> io::Result<()> {
+    fn start_write(&mut self, bytes: &'static [u8], offset: u64) -> io::Result<()> {
         let range = offset..offset + bytes.len() as u64;
         self.wait_while(|in_flight| {
             let in_flight_bytes: u64 = in_flight.iter().map(|other| other.end - other.start).sum();
             in_flight_bytes >= IN_FLIGHT_BYTES_MAX
-                || in_flight.len() >= IN_FLIGHT_WRITES_MAX
+                || in_flight.len() >= IN_FLIGHT_REQUESTS_MAX
                 || in_flight.iter().any(|other| other.start < range.end && range.start < other.end)
         })?;
         self.in_flight.push(range.clone());
@@ -256,9 +271,25 @@ impl TargetFile for RawFile {
         Ok(())
     }
 
+    fn drain(&mut self) -> io::Result<()> {
+        self.wait_while(|_| true)
+    }
+}
+
+impl TargetFile for RawFile {
+    fn write(&mut self, bytes: &'static [u8], offset: u64) -> io::Result<()> {
+        let start =
+            |(at, len)| self.start_write(&bytes[at as usize..][..len as usize], offset + at);
+        pieces(bytes.len() as u64, REQUEST_BYTES_MAX).try_for_each(start)
+    }
+
     fn read(&mut self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         self.drain()?;
         read_direct(&self.device, bytes, offset)
+    }
+
+    fn read_overlapped(&mut self, reads: Overlapped<'_>) -> io::Result<()> {
+        reads.on_ring(&self.device)
     }
 
     fn fsync(&mut self) -> io::Result<()> {

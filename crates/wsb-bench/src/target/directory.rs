@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustix::fs::{self, Advice, AtFlags, OFlags};
 
-use super::{Target, TargetFile};
+use super::{Overlapped, Target, TargetFile};
 use crate::plan::Mode;
 
 pub struct Directory(File);
@@ -66,6 +66,10 @@ impl TargetFile for File {
 
     fn read(&mut self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         self.read_exact_at(bytes, offset)
+    }
+
+    fn read_overlapped(&mut self, reads: Overlapped<'_>) -> io::Result<()> {
+        reads.on_ring(&tokio_uring::fs::File::from_std(self.try_clone()?))
     }
 
     fn fsync(&mut self) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use wsb_core::{File, OpenOptions, Options, Stats, Volume};
 
-use super::{Target, TargetFile};
+use super::{Overlapped, Target, TargetFile};
 use crate::plan::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +81,12 @@ impl TargetFile for File {
 
     fn read(&mut self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         Ok(self.read_exact_at(bytes, offset)?)
+    }
+
+    fn read_overlapped(&mut self, reads: Overlapped<'_>) -> io::Result<()> {
+        super::direct::block_on(reads.run(async |buffer, offset, len| {
+            (self.read_at_async(&mut buffer.0[..len], offset).await.map_err(Into::into), buffer)
+        }))
     }
 
     fn fsync(&mut self) -> io::Result<()> {

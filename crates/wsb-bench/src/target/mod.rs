@@ -3,6 +3,7 @@
 mod direct;
 mod directory;
 mod embedded;
+mod overlapped;
 
 use std::io;
 use std::path::Path;
@@ -11,6 +12,7 @@ use crate::plan::Mode;
 pub use direct::{Direct, Raw};
 pub use directory::Directory;
 pub use embedded::{Ablation, Embedded};
+pub use overlapped::{Buffer, Overlapped};
 
 /// A file system, or something that stands in for one. Paths are relative to its root.
 pub trait Target: Sync {
@@ -49,6 +51,7 @@ pub trait Target: Sync {
 pub trait TargetFile {
     fn write(&mut self, bytes: &'static [u8], offset: u64) -> io::Result<()>;
     fn read(&mut self, bytes: &mut [u8], offset: u64) -> io::Result<()>;
+    fn read_overlapped(&mut self, reads: Overlapped<'_>) -> io::Result<()>;
     fn fsync(&mut self) -> io::Result<()>;
 
     /// Waits for any writes that are still in flight.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::plan::{BLOCK_BYTES, Finish, GIB, KIB, MIB, Mode, Op, Plan, Script, pieces};
 
-const FILE_BYTES: u64 = 2 * GIB;
+pub(super) const FILE_BYTES: u64 = 2 * GIB;
 
 /// A point of the sweep: writes of one size and alignment, through a final fsync.
 #[derive(Clone, Copy)]
@@ -150,7 +150,7 @@ pub fn small_files() -> Plan {
 }
 
 /// A plan on one file that is read into the cache first.
-fn on_cached_file(file_bytes: u64, threads: Vec<Script>) -> Plan {
+pub(super) fn on_cached_file(file_bytes: u64, threads: Vec<Script>) -> Plan {
     let mut plan = Plan::on_existing_file(file_bytes, threads);
     plan.warm_up.push(Op::Open(0, Mode::Read)).scan(file_bytes, MIB);
     plan

@@ -2,6 +2,7 @@
 
 mod applications;
 mod micro;
+mod reads;
 
 use std::fmt;
 use std::str::FromStr;
@@ -57,6 +58,13 @@ pub static NAMED: &[Named] = &[
     named("in-memory-1-thread", "512-byte writes to 8 MiB, no fsync", || micro::in_memory(1)),
     named("in-memory-2-threads", "The same on disjoint ranges of a file", || micro::in_memory(2)),
     named("shared-file", "Four readers beside four writers on one file", micro::shared_file),
+    named("scan-64k", "2 GiB in cold sequential 64 KiB reads", || reads::scan(64 * KIB)),
+    named("scan-1m", "The same in 1 MiB reads", || reads::scan(MIB)),
+    named("cached-read", "Random 4 KiB reads of 512 MiB in memory", reads::cached),
+    named("cold-read", "10,000 cold random 4 KiB reads", || reads::cold(10_000, 1)),
+    named("cold-read-64", "100,000 of them, 64 in flight", || reads::cold(100_000, 64)),
+    named("hot-set", "Reads of half the memory, during a scan of ten times it", reads::hot_set)
+        .within(reads::HOT_SET_MEMORY_BYTES),
     named("fileserver", "Filebench's Fileserver mix", || filebench(Fileserver, 1)),
     named("fileserver-16", "The same on 16 threads", || filebench(Fileserver, 16)),
     named("fileserver-limited", "16 threads in 256 MiB of memory", || filebench(Fileserver, 16))
