@@ -1,5 +1,5 @@
 //! Holds the engine to its promises, through its public API and on simulated devices.
-//! `docs/testing.md` says what each module proves.
+//! `docs/contributing.md` says what each module proves.
 
 mod concurrency;
 mod crashes;
@@ -8,4 +8,5 @@ mod full_volumes;
 mod harness;
 mod overtaken_reads;
 mod reference;
+mod scrubs;
 mod self_checks;

@@ -7,7 +7,7 @@
 //!
 //! | Layer               | Job                                                            |
 //! |---------------------|----------------------------------------------------------------|
-//! | `api`               | volumes, paths, open files, the offline check, salvage         |
+//! | `api`               | volumes, paths, open files, check, scrub, salvage              |
 //! | `namespace`         | directories, links, attributes                                 |
 //! | `data`              | scrap pages, OTflush, commits, the read cache                  |
 //! | `store`             | superblocks, log, catalog, allocator, checkpoints, recovery    |
@@ -44,6 +44,7 @@ pub use namespace::{
 };
 pub use options::{FormatOptions, Options, Tuning};
 pub use stats::{DeviceStats, Space, Stats};
+pub use store::{DeviceInfo, Info, State};
 #[cfg(feature = "simulator")]
 pub use sxarray::SxArray;
 pub use units::BLOCK_BYTES;

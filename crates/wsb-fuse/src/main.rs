@@ -5,6 +5,8 @@
 //! daemon       the life of a mount: detaching, signals, shutdown
 //! translator   FUSE requests to calls of wsb-core
 //! control      how commands talk to a running daemon
+//! latency      how long requests take
+//! findings     the report of a check or a scrub
 //! mounting     attaching, finding and removing mounts; mount options
 //! kernel, log  what this kernel can do; where messages go
 //! ```
@@ -12,7 +14,9 @@
 mod commands;
 mod control;
 mod daemon;
+mod findings;
 mod kernel;
+mod latency;
 mod log;
 mod mounting;
 mod translator;

@@ -1,47 +1,22 @@
 //! The offline check: the catalog's structure, the accounts of space, and every checksum.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::Volume;
+use super::verifier::{CheckReport, Verifier};
 use crate::data::{FileType, InodeRecord, PAGES_MAX, PageMap, StoredPages, page_keys};
 use crate::device::{Device, open_all};
 use crate::error::{Error, Result};
-use crate::memory::BlockBuffer;
 use crate::namespace::{Entry, FIRST_COOKIE, InodeId, decode_listing};
 use crate::options::Options;
 use crate::store::{BlockCensus, Key, Kind, Store, Tally};
-use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, bits, page_start};
+use crate::units::{BLOCK_BYTES, MIB, PAGE_BLOCKS, bits, page_start};
 
 pub(super) const MEMORY_BYTES: u64 = 512 * MIB;
-/// Data blocks are read this many at a time.
-const VERIFY_BATCH_BLOCKS: usize = 1024;
-const PROBLEMS_MAX: usize = 1000;
-
-/// What [`Volume::check`] found.
-#[derive(Clone, Debug, Default)]
-pub struct CheckReport {
-    /// Inodes other than directories.
-    pub files: u64,
-    /// Directories, the root included.
-    pub directories: u64,
-    /// The space that files hold.
-    pub data_bytes: u64,
-    /// What is wrong, up to a thousand findings.
-    pub problems: Vec<String>,
-    /// The files and directories that the problems affect, where that is known.
-    pub damaged_files: Vec<PathBuf>,
-}
-
-impl CheckReport {
-    /// Whether nothing is wrong.
-    pub fn is_clean(&self) -> bool {
-        self.problems.is_empty()
-    }
-}
 
 impl Volume {
     /// Checks a volume that is not in use, without changing it.
@@ -69,39 +44,27 @@ fn check(devices: Vec<Arc<dyn Device>>, progress: &mut dyn FnMut(u64, u64)) -> R
     let mut checker = Checker {
         store,
         progress,
-        report: CheckReport::default(),
-        findings: Vec::new(),
-        damaged: BTreeSet::new(),
+        verifier: Verifier::new(store),
         census: BlockCensus::default(),
         marked: BTreeSet::new(),
         inodes: HashMap::default(),
-        unverified: Vec::new(),
-        buffer: BlockBuffer::default(),
     };
     checker.check_catalog();
-    checker.verify_blocks();
+    checker.verifier.verify_queued();
+    checker.report_progress();
     checker.check_links();
-    let Checker { mut report, mut findings, damaged, census, .. } = checker;
+    let Checker { mut verifier, census, .. } = checker;
+    let report = &verifier.report;
     let counted = Tally {
         held_blocks: (report.data_bytes / BLOCK_BYTES as u64) as i64,
         inodes: (report.files + report.directories) as i64,
     };
     if counted != store.tally() {
-        findings.push((
-            None,
-            Error::damage(format!("the totals are {counted:?}, not {:?}", store.tally())),
-        ));
+        let fault = format!("the totals are {counted:?}, not {:?}", store.tally());
+        verifier.note(None, Err(Error::damage(fault)));
     }
-    findings.extend(store.verify_space(census).into_iter().map(|problem| (None, problem)));
-
-    let paths = volume.inodes.describe_all(&damaged);
-    let name = |(id, problem): (Option<u64>, Error)| match id {
-        Some(id) => problem.about(paths[&id].display()).to_string(),
-        None => problem.to_string(),
-    };
-    report.problems = findings.into_iter().map(name).collect();
-    report.damaged_files = paths.into_values().collect();
-    Ok(report)
+    store.verify_space(census).into_iter().for_each(|problem| verifier.note(None, Err(problem)));
+    Ok(verifier.finish(&volume.inodes))
 }
 
 /// Whether a key is one that lookups and deletes would find.
@@ -142,30 +105,17 @@ struct Current {
 struct Checker<'a> {
     store: &'a Store,
     progress: &'a mut dyn FnMut(u64, u64),
-    report: CheckReport,
-    findings: Vec<(Option<u64>, Error)>,
-    damaged: BTreeSet<u64>,
+    verifier: Verifier<'a>,
     census: BlockCensus,
     /// Inodes with a cleanup mark.
     marked: BTreeSet<u64>,
     inodes: HashMap<u64, Seen>,
-    /// Blocks whose checksum is still to be read: inode, file offset, address and checksum.
-    unverified: Vec<(u64, u64, BlockAddress, u32)>,
-    buffer: BlockBuffer,
 }
 
 impl Checker<'_> {
-    fn note(&mut self, id: Option<u64>, outcome: Result<()>) {
-        let Err(problem) = outcome else { return };
-        self.damaged.extend(id);
-        if self.findings.len() < PROBLEMS_MAX {
-            self.findings.push((id, problem));
-        }
-    }
-
     fn require(&mut self, id: u64, holds: bool, fault: &str) {
         if !holds {
-            self.note(Some(id), Err(Error::damage(fault)));
+            self.verifier.note(Some(id), Err(Error::damage(fault)));
         }
     }
 
@@ -175,7 +125,7 @@ impl Checker<'_> {
             let (key, value) = match stored {
                 Ok(stored) => stored,
                 Err(error) => {
-                    self.note(None, Err(error));
+                    self.verifier.note(None, Err(error));
                     continue;
                 }
             };
@@ -206,7 +156,7 @@ impl Checker<'_> {
                 (Some(kind), Some(current)) => self.check_key(current, kind, &key, &value),
                 _ => Err(Error::damage("the catalog has a key that belongs to no inode")),
             };
-            self.note(Some(key.inode).filter(|id| *id != 0), outcome);
+            self.verifier.note(Some(key.inode).filter(|id| *id != 0), outcome);
         }
         current.iter().for_each(|last| self.check_inode(last));
     }
@@ -260,11 +210,7 @@ impl Checker<'_> {
             "it has no name and is not an orphan",
         );
         self.require(id, self.store.has_issued(id), "its number would be given out again");
-        *(if file_type == FileType::Directory {
-            &mut self.report.directories
-        } else {
-            &mut self.report.files
-        }) += 1;
+        self.verifier.count_inode(file_type == FileType::Directory);
         match file_type {
             FileType::Directory => {
                 let is_counted = current.entries == record.size && current.listings == record.size;
@@ -283,13 +229,13 @@ impl Checker<'_> {
                 "its target is missing",
             ),
             FileType::File => {
-                let before = self.report.data_bytes;
+                let before = self.verifier.report.data_bytes;
                 for page in StoredPages::new(&self.store.catalog, id, 0..PAGES_MAX) {
                     let outcome =
                         page.and_then(|(index, map)| self.check_page(id, &record, index, &map));
-                    self.note(Some(id), outcome);
+                    self.verifier.note(Some(id), outcome);
                 }
-                let held_blocks = (self.report.data_bytes - before) / BLOCK_BYTES as u64;
+                let held_blocks = (self.verifier.report.data_bytes - before) / BLOCK_BYTES as u64;
                 self.require(id, held_blocks == record.held_blocks, "its count of blocks is wrong");
             }
             _ => {}
@@ -304,13 +250,8 @@ impl Checker<'_> {
         map: &PageMap,
     ) -> Result<()> {
         let offset = |block: usize| page_start(index) + (block * BLOCK_BYTES) as u64;
-        self.report.data_bytes += u64::from(map.held().count_ones()) * BLOCK_BYTES as u64;
-        self.unverified.extend(
-            map.blocks()
-                .map(|(block, stored)| (id, offset(block), stored.address, stored.checksum)),
-        );
-        if self.unverified.len() >= VERIFY_BATCH_BLOCKS {
-            self.verify_blocks();
+        if self.verifier.add_page(id, index, map).is_some() {
+            self.report_progress();
         }
         let is_inside = bits(map.with_data()).all(|block| offset(block) < record.size)
             || self.marked.contains(&id);
@@ -321,31 +262,9 @@ impl Checker<'_> {
         self.store.count_blocks(&mut self.census, map.blocks().map(|(_, stored)| stored.address))
     }
 
-    fn verify_blocks(&mut self) {
-        let (blocks, mut buffer) =
-            (std::mem::take(&mut self.unverified), std::mem::take(&mut self.buffer));
-        buffer.set_len(blocks.len() * BLOCK_BYTES);
-        let outcome = self.store.devices.read(
-            blocks.iter().map(|(_, _, address, _)| *address).zip(buffer.chunks_mut(BLOCK_BYTES)),
-        );
-        self.note(None, outcome);
-        for (&(id, offset, address, checksum), bytes) in
-            blocks.iter().zip(buffer.chunks(BLOCK_BYTES))
-        {
-            if crate::units::checksum(bytes) != checksum {
-                let place = self.store.devices.describe(address);
-                self.note(
-                    Some(id),
-                    Err(Error::damage(format!(
-                        "{place}: the data at offset {offset} fails its checksum"
-                    ))),
-                );
-            }
-        }
-        self.buffer = buffer;
-        let total_bytes =
-            (self.store.tally().held_blocks as u64).saturating_mul(BLOCK_BYTES as u64);
-        (self.progress)(self.report.data_bytes.min(total_bytes), total_bytes);
+    fn report_progress(&mut self) {
+        let (done_bytes, total_bytes) = self.verifier.progress();
+        (self.progress)(done_bytes, total_bytes);
     }
 
     /// Compares each inode with the entries that name it, and sees that all hang from the root.

@@ -1,14 +1,16 @@
-//! The public API: volumes, paths and open files, the offline check, and salvage.
+//! The public API: volumes, paths and open files, the offline check, the scrub, and salvage.
 
 mod check;
 mod file;
 mod paths;
 mod salvage;
+mod scrub;
+mod verifier;
 mod volume;
 
-pub use check::CheckReport;
 pub use file::{File, OpenOptions};
 pub use salvage::SalvageReport;
 #[cfg(all(test, not(feature = "model-check")))]
 pub(crate) use salvage::salvage;
+pub use verifier::CheckReport;
 pub use volume::Volume;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use crate::data::Engine;
-use crate::device::{Device, open_all};
+use crate::device::{Device, open_all, peek};
 use crate::error::{Error, Result};
 use crate::namespace::{Inodes, root_directory};
 use crate::options::{FormatOptions, Options};
 use crate::stats::{Space, Stats};
-use crate::store::{Access, Store, check_device_size};
+use crate::store::{Access, Info, Store, check_device_size};
 use crate::sync::Mutex;
 use crate::units::MIB;
 
@@ -69,6 +69,16 @@ impl Volume {
     pub fn open(devices: &[impl AsRef<Path>], options: &Options) -> Result<Self> {
         let memory_bytes = checked_memory_bytes(options)?;
         Self::recover(open_all(devices, !options.read_only)?, options, memory_bytes)?.started()
+    }
+
+    /// Describes a volume from the superblocks of some or all of its devices, which may be in use.
+    pub fn inspect(devices: &[impl AsRef<Path>]) -> Result<Info> {
+        Store::inspect(devices.iter().map(|path| peek(path.as_ref())).collect::<Result<_>>()?)
+    }
+
+    /// Describes this volume as it is now.
+    pub fn info(&self) -> Info {
+        self.engine().store.info()
     }
 
     /// Makes everything that has been done so far durable.

@@ -52,7 +52,7 @@ use self::futures::AwaitedFetches;
 pub(crate) use self::inode::{Attributes, Inode};
 use self::lanes::Lanes;
 use self::merge::MergeQueue;
-pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredPages, page_keys};
+pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredBlock, StoredPages, page_keys};
 use self::pressure::DirtyCursor;
 pub use self::record::FileType;
 pub(crate) use self::record::{InodeRecord, SET_GID, SET_UID, Timestamp};
@@ -147,6 +147,10 @@ impl Engine {
             engine.clean_up().map_err(Error::unopenable)?;
         }
         Ok(engine)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     pub fn stats(&self) -> Stats {

@@ -86,7 +86,7 @@ impl PageMap {
         self.blocks.iter().map(|(block, stored)| (block, *stored))
     }
 
-    pub(super) fn block(&self, block: usize) -> Option<StoredBlock> {
+    pub fn block(&self, block: usize) -> Option<StoredBlock> {
         self.blocks.get(block).copied()
     }
 

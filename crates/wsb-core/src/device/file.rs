@@ -49,6 +49,25 @@ pub(crate) fn open_all(paths: &[impl AsRef<Path>], write: bool) -> Result<Vec<Ar
     paths.map(|path| open(path).map_err(|error| error.about(path.display()))).collect()
 }
 
+/// Opens a device for reading without claiming it, so also one that is in use.
+pub(crate) fn peek(path: &Path) -> Result<Arc<dyn Device>> {
+    let open = || -> Result<Arc<dyn Device>> {
+        check_kind(&fs::metadata(path)?)?;
+        // Without `O_NONBLOCK`, opening an optical drive would close its tray.
+        let flags = libc::O_DIRECT | libc::O_NONBLOCK;
+        let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT).map_err(io::Error::from)?;
+        let (name, size_bytes) = (path.display().to_string(), file.seek(SeekFrom::End(0))?);
+        Ok(Arc::new(FileDevice { name, file, size_bytes, _aliases: Vec::new() }))
+    };
+    open().map_err(|error| error.about(path.display()))
+}
+
+fn check_kind(metadata: &Metadata) -> Result<()> {
+    let is_usable = metadata.file_type().is_block_device() || metadata.is_file();
+    is_usable.then_some(()).ok_or(Error::new(libc::ENOTBLK, "not a block device or an image file"))
+}
+
 fn identity(metadata: &Metadata) -> (u64, u64) {
     let is_block_device = metadata.file_type().is_block_device();
     if is_block_device { (metadata.rdev(), 0) } else { (metadata.dev(), metadata.ino()) }
@@ -57,9 +76,7 @@ fn identity(metadata: &Metadata) -> (u64, u64) {
 impl FileDevice {
     fn open(path: &Path, metadata: &Metadata, write: bool) -> Result<Self> {
         let is_block_device = metadata.file_type().is_block_device();
-        if !is_block_device && !metadata.is_file() {
-            return Err(Error::new(libc::ENOTBLK, "not a block device or an image file"));
-        }
+        check_kind(metadata)?;
         let mut file = claim(path, is_block_device, write, libc::O_DIRECT)?;
         if is_block_device {
             let sector_bytes = rustix::fs::ioctl_blksszget(&file).map_err(io::Error::from)?;

@@ -11,7 +11,7 @@ pub mod simulator;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 
-pub(crate) use file::open_all;
+pub(crate) use file::{open_all, peek};
 pub(crate) use queue::{Destination, Payload, Queue};
 pub(crate) use set::{Devices, FlushTicket};
 pub(crate) use signature::foreign_content;

@@ -56,7 +56,10 @@ impl Devices {
     pub fn new(devices: Vec<Arc<dyn Device>>, want_uring: bool) -> Self {
         let possible = want_uring && devices.iter().all(|device| device.descriptor().is_some());
         let warn = |error: &io::Error| {
-            tracing::warn!("io_uring is not available ({error}); using slower pread/pwrite");
+            tracing::warn!(
+                "io_uring is not available ({error}); using slower pread/pwrite. Allow it in the \
+                 container's seccomp profile, or with `sysctl kernel.io_uring_disabled=0`"
+            );
         };
         let uring = possible.then(|| Ring::open_uring().inspect_err(warn).ok()).flatten();
         let member = |device| Member {

@@ -7,10 +7,12 @@
 //! Lock order: checkpoint, log writer, journal, allocator, catalog.
 
 mod allocator;
+mod audit;
 mod catalog;
 mod checkpoint;
 mod codec;
 mod format;
+mod info;
 mod journal;
 mod key;
 mod log;
@@ -36,6 +38,7 @@ pub(crate) use self::catalog::{Catalog, Scan};
 use self::checkpoint::Checkpointed;
 pub(crate) use self::codec::Reader;
 pub(crate) use self::format::check_device_size;
+pub use self::info::{DeviceInfo, Info, State};
 use self::journal::Journal;
 pub(crate) use self::key::{INDEX_MAX, Key, Kind, Value};
 use self::log::Ring;

@@ -38,11 +38,16 @@ impl Capacity {
             .sum();
         Self { data_blocks, reserve_blocks, groups }
     }
+
+    /// What data and metadata may occupy.
+    pub fn total_blocks(&self) -> u64 {
+        self.data_blocks.saturating_sub(self.reserve_blocks)
+    }
 }
 
 impl Store {
     pub fn space(&self) -> Space {
-        let total_blocks = self.capacity.data_blocks.saturating_sub(self.capacity.reserve_blocks);
+        let total_blocks = self.capacity.total_blocks();
         let available_bytes =
             self.available.balance().clamp(0, total_blocks as i64) as u64 * BLOCK_BYTES as u64;
         Space {

@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
 use indicatif::HumanBytes as Bytes;
 use wsb_core::DeviceStats;
 
-use crate::control::{STATUS_ATTRIBUTE, Status};
+use crate::control::{self, STATUS_ATTRIBUTE, Status};
 use crate::mounting::Mount;
 
 #[derive(clap::Args)]
@@ -21,12 +20,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let name = arguments.directory.display();
-    let answer = Mount::require(&arguments.directory)?
-        .ask(STATUS_ATTRIBUTE)?
-        .with_context(|| format!("the daemon of {name} has died; mount the volume again"))?;
-    let status: Status =
-        serde_json::from_slice(&answer).context("the daemon runs another version of wsb-fuse")?;
+    let status: Status = control::ask(&Mount::require(&arguments.directory)?, STATUS_ATTRIBUTE)?;
     if arguments.json {
         let mut object = serde_json::to_value(&status)?;
         object["write_amplification"] = status.stats.write_amplification().into();

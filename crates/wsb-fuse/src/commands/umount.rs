@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
-use crate::control::Watch;
+use crate::control::{Connection, Request};
 use crate::mounting::Mount;
 
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let name = arguments.directory.display();
     let mount = Mount::require(&arguments.directory)?;
     ensure!(mount.is_mount_point, "{name} is inside a WSBuffer mount but is not its mount point");
-    if let Some(watch) = Watch::begin(&mount)? {
+    if let Some(watch) = Connection::open(&mount, &Request::Watch)? {
         mount.unmount()?;
         watch.wait_for_end().with_context(|| format!("after unmounting {name}"))?;
     } else {

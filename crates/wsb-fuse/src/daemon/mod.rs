@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use wsb_core::{Options, Volume};
 
-use crate::control::{Notice, Watchers};
+use crate::control::{Listener, Notice};
 use crate::mounting::{Mount, MountOptions, Route};
 use crate::translator::{Requests, Translator};
 
@@ -31,7 +31,7 @@ enum Event {
 /// A mounted volume whose requests are being served.
 pub struct Daemon {
     translator: Arc<Translator>,
-    watchers: Arc<Watchers>,
+    control: Arc<Listener>,
     mount: Mount,
     events: mpsc::Receiver<Event>,
 }
@@ -56,9 +56,9 @@ impl Daemon {
         if !route.passes_sync_on(options) {
             engine.durable_within = DURABLE_WITHOUT_SYNC;
         }
-        let volume = Volume::open(devices, &engine)?;
-        let watchers = Watchers::listen()?;
-        let translator = Arc::new(Translator::new(volume, &engine, options, Arc::clone(&watchers)));
+        let volume = Arc::new(Volume::open(devices, &engine)?);
+        let control = Listener::start(&volume)?;
+        let translator = Arc::new(Translator::new(volume, &engine, options, Arc::clone(&control)));
 
         // From here on a signal must not leave a dead mount behind.
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
@@ -77,7 +77,7 @@ impl Daemon {
         std::thread::spawn(move || {
             signals.forever().next().map(|_| signalled.send(Event::Signalled))
         });
-        Ok(Self { translator, watchers, mount, events })
+        Ok(Self { translator, control, mount, events })
     }
 
     /// Serves until the volume is unmounted or a signal arrives, then closes the volume.
@@ -89,7 +89,7 @@ impl Daemon {
         let outcome = self.translator.close().context("the final flush failed").and(served);
         // Frees the devices, unless a detached mount is still in use: then our exit does.
         drop(self.translator);
-        self.watchers
+        self.control
             .tell(&Notice::Closed(outcome.as_ref().err().map(|error| format!("{error:#}"))));
         outcome
     }

@@ -9,7 +9,7 @@ use wsb_core::{FileType, InodeId, Metadata, SetAttributes, SetTime, XattrMode};
 
 use super::caller::Caller;
 use super::{Refusal, Result, Translator, convert};
-use crate::control::{SOCKET_ATTRIBUTE, STATUS_ATTRIBUTE};
+use crate::control::{INFO_ATTRIBUTE, SOCKET_ATTRIBUTE, STATUS_ATTRIBUTE};
 
 pub const SET_GID: u16 = libc::S_ISGID as u16;
 pub const SET_ID_BITS: u16 = libc::S_ISUID as u16 | SET_GID;
@@ -62,9 +62,12 @@ impl Translator {
 
     pub(super) fn get_xattr(&self, id: InodeId, name: &OsStr) -> Result<Vec<u8>> {
         match name.to_str() {
-            Some(SOCKET_ATTRIBUTE) => Ok(self.watchers.token().into()),
+            Some(SOCKET_ATTRIBUTE) => Ok(self.control.token().into()),
             Some(STATUS_ATTRIBUTE) => {
                 serde_json::to_vec(&self.status()).map_err(|_| Refusal(libc::EIO))
+            }
+            Some(INFO_ATTRIBUTE) => {
+                serde_json::to_vec(&self.volume.info()).map_err(|_| Refusal(libc::EIO))
             }
             _ => Ok(self.volume.inodes().get_xattr(id, stored_name(name)?)?),
         }

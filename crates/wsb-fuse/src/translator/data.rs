@@ -61,7 +61,7 @@ impl Translator {
                 open.unseen_writes.begin_fill(at.offset..at.offset + size_bytes as u64);
                 open.may_be_mapped.fetch_or(is_read_write(flags), Relaxed);
             }
-            let read_bytes = open.file.read_at(buffer, at.offset)?;
+            let read_bytes = self.latencies.read.time(|| open.file.read_at(buffer, at.offset))?;
             if self.keeps_access_times && flags.0 & libc::O_NOATIME == 0 {
                 open.file.mark_accessed();
             }
@@ -87,14 +87,17 @@ impl Translator {
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
             open.unseen_writes.write_back(at.offset..at.offset + data.len() as u64, |part| {
                 let bytes = (part.start - at.offset) as usize..(part.end - at.offset) as usize;
-                self.with_space(|| open.file.write_all_at(&data[bytes.clone()], part.start))
+                let write = || open.file.write_all_at(&data[bytes.clone()], part.start);
+                self.latencies.write.time(|| self.with_space(write))
             })?;
             return Ok(data.len());
         }
         if kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
             self.drop_set_id(caller, &open.file)?;
         }
-        let write = || self.with_space(|| open.file.write_at(data, at.offset));
+        let write = || {
+            self.latencies.write.time(|| self.with_space(|| open.file.write_at(data, at.offset)))
+        };
         let written_bytes = if self.features().direct_handles {
             let written_bytes = open.unseen_writes.write_direct(at.offset, write)?;
             // On this path the kernel sends no fsync.
@@ -114,7 +117,8 @@ impl Translator {
 
     pub(super) fn sync_file(&self, id: InodeId, only_data: bool) -> Result<()> {
         let file = &self.open_files.get(id)?.file;
-        Ok(if only_data { file.sync_data() } else { file.sync_all() }?)
+        let sync = || if only_data { file.sync_data() } else { file.sync_all() };
+        Ok(self.latencies.fsync.time(sync)?)
     }
 
     pub(super) fn allocate(

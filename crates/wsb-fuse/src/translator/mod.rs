@@ -23,8 +23,9 @@ use wsb_core::{InodeId, Options, Space, Volume};
 use self::nameless::Nameless;
 use self::open_files::OpenFiles;
 pub use self::requests::Requests;
-use crate::control::{Notice, Status, Watchers};
+use crate::control::{Listener, Notice, Status};
 use crate::kernel::{Features, Release};
+use crate::latency::{Latencies, Recorder};
 use crate::mounting::MountOptions;
 
 /// The error number with which an operation fails.
@@ -56,11 +57,12 @@ enum Cached {
 pub struct Translator {
     open_files: OpenFiles,
     nameless: Nameless,
-    volume: Volume,
+    volume: Arc<Volume>,
     kernel: Release,
     keeps_access_times: bool,
     durable_within: Duration,
-    watchers: Arc<Watchers>,
+    control: Arc<Listener>,
+    latencies: Latencies<Recorder>,
     features: OnceLock<Features>,
     notifier: OnceLock<Notifier>,
     closed: OnceLock<wsb_core::Result<()>>,
@@ -69,10 +71,10 @@ pub struct Translator {
 impl Translator {
     /// Prepares to serve `volume`, which was opened with the options `engine`.
     pub fn new(
-        volume: Volume,
+        volume: Arc<Volume>,
         engine: &Options,
         options: &MountOptions,
-        watchers: Arc<Watchers>,
+        control: Arc<Listener>,
     ) -> Self {
         Self {
             open_files: OpenFiles::default(),
@@ -81,7 +83,8 @@ impl Translator {
             kernel: options.kernel,
             keeps_access_times: options.keeps_access_times(),
             durable_within: engine.durable_within,
-            watchers,
+            control,
+            latencies: Latencies::default(),
             features: OnceLock::new(),
             notifier: OnceLock::new(),
             closed: OnceLock::new(),
@@ -96,7 +99,7 @@ impl Translator {
     /// Makes everything durable and refuses later changes. Every call has the first's outcome.
     pub fn close(&self) -> wsb_core::Result<()> {
         let close = || {
-            self.watchers.tell(&Notice::Closing);
+            self.control.tell(&Notice::Closing);
             // The kernel sends no last releases and forgets when it unmounts.
             self.open_files.clear();
             self.nameless.clear();
@@ -127,6 +130,7 @@ impl Translator {
             pid: std::process::id(),
             direct_handles: self.features().direct_handles,
             durable_within_ms: self.durable_within.as_millis() as u64,
+            latencies: self.latencies.snapshot(),
             stats: self.volume.stats(),
         }
     }

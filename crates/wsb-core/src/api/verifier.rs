@@ -1,0 +1,160 @@
+//! What the offline check and the scrub share: verifying data blocks, and reporting damage.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use crate::data::{PageMap, StoredBlock};
+use crate::error::{Error, Result};
+use crate::memory::BlockBuffer;
+use crate::namespace::Inodes;
+use crate::store::Store;
+use crate::units::{BLOCK_BYTES, page_start};
+
+/// Data blocks are read this many at a time.
+const BATCH_BLOCKS: usize = 1024;
+const PROBLEMS_MAX: usize = 1000;
+
+/// What [`Volume::check`](crate::Volume::check) or [`Volume::scrub`](crate::Volume::scrub) found.
+#[derive(Clone, Debug, Default)]
+pub struct CheckReport {
+    /// Inodes other than directories.
+    pub files: u64,
+    /// Directories, the root included.
+    pub directories: u64,
+    /// The space that files hold.
+    pub data_bytes: u64,
+    /// What is wrong, up to a thousand findings.
+    pub problems: Vec<String>,
+    /// The files and directories that the problems affect, where that is known.
+    pub damaged_files: Vec<PathBuf>,
+}
+
+impl CheckReport {
+    /// Whether nothing is wrong.
+    pub fn is_clean(&self) -> bool {
+        self.problems.is_empty()
+    }
+}
+
+/// A block of a file, as the catalog had it.
+#[derive(Clone, Copy)]
+struct FileBlock {
+    inode: u64,
+    page: u64,
+    block: usize,
+    stored: StoredBlock,
+}
+
+pub(super) struct Verifier<'a> {
+    store: &'a Store,
+    /// The counts so far.
+    pub report: CheckReport,
+    /// The inodes that the findings affect.
+    pub damaged: BTreeSet<u64>,
+    findings: Vec<(Option<u64>, Error)>,
+    unverified: Vec<FileBlock>,
+    buffer: BlockBuffer,
+}
+
+impl<'a> Verifier<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self {
+            store,
+            report: CheckReport::default(),
+            damaged: BTreeSet::new(),
+            findings: Vec::new(),
+            unverified: Vec::new(),
+            buffer: BlockBuffer::default(),
+        }
+    }
+
+    /// Keeps a failure as a finding, about an inode if one is given.
+    pub fn note(&mut self, id: Option<u64>, outcome: Result<()>) {
+        let Err(problem) = outcome else { return };
+        self.damaged.extend(id);
+        if self.findings.len() < PROBLEMS_MAX {
+            self.findings.push((id, problem));
+        }
+    }
+
+    pub fn count_inode(&mut self, is_directory: bool) {
+        *(if is_directory { &mut self.report.directories } else { &mut self.report.files }) += 1;
+    }
+
+    /// Counts a page and queues its blocks. Returns the bytes read, if that completed a batch.
+    pub fn add_page(&mut self, inode: u64, page: u64, map: &PageMap) -> Option<u64> {
+        self.report.data_bytes += u64::from(map.held().count_ones()) * BLOCK_BYTES as u64;
+        let blocks = map.blocks().map(|(block, stored)| FileBlock { inode, page, block, stored });
+        self.unverified.extend(blocks);
+        (self.unverified.len() >= BATCH_BLOCKS).then(|| self.verify_queued())
+    }
+
+    /// Reads the queued blocks, notes those that are damaged, and returns the bytes read.
+    pub fn verify_queued(&mut self) -> u64 {
+        let (store, mut blocks) = (self.store, std::mem::take(&mut self.unverified));
+        let bytes = (blocks.len() * BLOCK_BYTES) as u64;
+        _ = self.keep_mismatches(&mut blocks);
+        if blocks.is_empty() {
+            return bytes;
+        }
+        // On a volume in use, a block may have been superseded and reused since its map was read.
+        let outcome = store.between_checkpoints(|| {
+            let pages = blocks.chunk_by(|a, b| (a.inode, a.page) == (b.inode, b.page));
+            blocks = pages.flat_map(|page| still_mapped(store, page)).collect();
+            self.keep_mismatches(&mut blocks)
+        });
+        self.note(None, outcome);
+        for FileBlock { inode, page, block, stored } in blocks {
+            let offset = page_start(page) + (block * BLOCK_BYTES) as u64;
+            let fault = Error::damage(format!("the data at offset {offset} fails its checksum"));
+            self.note(Some(inode), Err(fault.about(store.devices.describe(stored.address))));
+        }
+        bytes
+    }
+
+    /// The bytes of file data that are done, and their total.
+    pub fn progress(&self) -> (u64, u64) {
+        let held_blocks = self.store.tally().held_blocks as u64;
+        let total_bytes = held_blocks.saturating_mul(BLOCK_BYTES as u64);
+        (self.report.data_bytes.min(total_bytes), total_bytes)
+    }
+
+    /// Completes the report, with a path for each inode.
+    pub fn finish(self, inodes: &Inodes) -> CheckReport {
+        let paths = inodes.describe_all(&self.damaged);
+        let name = |(id, problem): (Option<u64>, Error)| match id {
+            Some(id) => problem.about(paths[&id].display()).to_string(),
+            None => problem.to_string(),
+        };
+        let problems = self.findings.into_iter().map(name).collect();
+        CheckReport { problems, damaged_files: paths.into_values().collect(), ..self.report }
+    }
+
+    /// Reads the blocks, and removes from the list those that have their checksum.
+    fn keep_mismatches(&mut self, blocks: &mut Vec<FileBlock>) -> Result<()> {
+        self.buffer.set_len(blocks.len() * BLOCK_BYTES);
+        let addresses = blocks.iter().map(|block| block.stored.address);
+        let outcome = self.store.devices.read(addresses.zip(self.buffer.chunks_mut(BLOCK_BYTES)));
+        if outcome.is_err() {
+            // What a failed read left in the buffer proves nothing, so each block is read alone.
+            let mut is_intact = |FileBlock { stored, .. }: &FileBlock| {
+                let bytes = &mut self.buffer[..BLOCK_BYTES];
+                self.store.devices.read([(stored.address, &mut *bytes)]).is_ok()
+                    && stored.matches(bytes)
+            };
+            blocks.retain(|block| !is_intact(block));
+        } else {
+            let mut read = self.buffer.chunks(BLOCK_BYTES);
+            blocks.retain(|block| !read.next().is_some_and(|bytes| block.stored.matches(bytes)));
+        }
+        outcome
+    }
+}
+
+/// Those blocks of one page that the catalog has not replaced.
+fn still_mapped(store: &Store, blocks: &[FileBlock]) -> Vec<FileBlock> {
+    let Ok(map) = PageMap::load(&store.catalog, blocks[0].inode, blocks[0].page) else {
+        return blocks.to_vec();
+    };
+    blocks.iter().filter(|it| map.block(it.block) == Some(it.stored)).copied().collect()
+}
