@@ -7,6 +7,13 @@ use crossbeam::utils::CachePadded;
 
 const SHARDS: usize = 16;
 
+/// Counts up from 0, in the order in which threads first ask.
+pub(crate) fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
+}
+
 /// One `T` for each of several groups of threads.
 #[derive(Default)]
 pub(crate) struct Sharded<T>([CachePadded<T>; SHARDS]);
@@ -14,9 +21,7 @@ pub(crate) struct Sharded<T>([CachePadded<T>; SHARDS]);
 impl<T> Sharded<T> {
     /// The calling thread's shard.
     pub fn local(&self) -> &T {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static SHARD: usize = THREADS.fetch_add(1, Relaxed));
-        &self.0[SHARD.with(|shard| *shard) % SHARDS]
+        &self.0[thread_number() % SHARDS]
     }
 
     pub fn all(&self) -> impl Iterator<Item = &T> {

@@ -16,10 +16,13 @@ use crate::device::Payload;
 use crate::error::Result;
 use crate::memory::Frames;
 use crate::store::Purpose;
-use crate::units::{ALL_BLOCKS, BLOCK_BYTES, BlockAddress, bits, checksum, has_bit};
+use crate::units::{ALL_BLOCKS, BLOCK_BYTES, BlockAddress, PAGE_BLOCKS, bits, checksum, has_bit};
 
 /// A job is one request of the largest size, if its blocks are adjacent.
 pub(super) const JOB_BLOCKS: usize = 256;
+/// A job is gathered if it lies in this many pieces, and memory is not too small for the copy.
+const GATHERED_RUNS_MIN: usize = 32;
+const GATHERING_FRAMES_MIN: usize = (32 << 20) / BLOCK_BYTES;
 /// The most that a patch can add to the catalog.
 const BLOCKS_PER_PATCH: u64 = 2;
 
@@ -39,7 +42,12 @@ pub(super) struct PageFlush {
 }
 
 /// Pages that are written together.
-pub(super) struct Job(pub Vec<PageFlush>);
+pub(super) struct Job {
+    /// Whole pages come first, since the blocks of sparse ones are adjacent on the device.
+    pub flushes: Vec<PageFlush>,
+    /// Empty, or a copy of all their blocks in order.
+    gathered: Vec<Frames>,
+}
 
 impl PageFlush {
     fn block(&self, block: usize) -> &[u8] {
@@ -51,18 +59,52 @@ impl PageFlush {
     }
 }
 
+impl Job {
+    /// Pinning a scattered frame for a device costs more than copying it, so those are gathered.
+    fn new(engine: &Engine, mut flushes: Vec<PageFlush>) -> Self {
+        flushes.sort_by_key(|flush| flush.plan.write != ALL_BLOCKS);
+        let mut job = Self { flushes, gathered: Vec::new() };
+        if engine.limits.frames < GATHERING_FRAMES_MIN {
+            return job;
+        }
+        let blocks: Vec<_> = job.blocks().collect();
+        let runs = blocks.chunk_by(|one, next| one.as_ptr_range().end == next.as_ptr()).count();
+        if runs < (blocks.len() / 4).max(GATHERED_RUNS_MIN) {
+            return job;
+        }
+        let gather = |blocks: &[&[u8]]| {
+            let mut zone = Frames::contiguous(&engine.pool)?;
+            for (place, block) in blocks.iter().enumerate() {
+                zone.block_mut(place).copy_from_slice(block);
+            }
+            Some(zone)
+        };
+        let gathered = blocks.chunks(PAGE_BLOCKS).map(gather).collect::<Option<_>>();
+        job.gathered = gathered.unwrap_or_default();
+        job
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = &[u8]> {
+        let blocks = self
+            .flushes
+            .iter()
+            .flat_map(|flush| bits(flush.plan.write).map(move |block| (flush, block)));
+        blocks.enumerate().map(|(place, (flush, block))| {
+            match self.gathered.get(place / PAGE_BLOCKS) {
+                Some(zone) => zone.block(place % PAGE_BLOCKS),
+                None => flush.block(block),
+            }
+        })
+    }
+}
+
 impl Payload for Job {
     fn pieces(&self) -> impl Iterator<Item = (BlockAddress, &[u8])> {
-        // Sparse pages' blocks are adjacent on the device, so they go together.
-        let (whole, sparse) = (
-            self.0.iter().filter(|it| it.plan.write == ALL_BLOCKS),
-            self.0.iter().filter(|it| it.plan.write != ALL_BLOCKS),
-        );
-        whole.chain(sparse).flat_map(|flush| {
-            bits(flush.plan.write)
-                .zip(&flush.stored)
-                .map(|(block, stored)| (stored.address, flush.block(block)))
-        })
+        self.flushes
+            .iter()
+            .flat_map(|flush| &flush.stored)
+            .map(|stored| stored.address)
+            .zip(self.blocks())
     }
 }
 
@@ -215,8 +257,9 @@ impl<'a> Flusher<'a> {
         let unused_blocks = std::mem::take(&mut self.promised_blocks) + engine.fill(&mut job);
         engine.store.return_promise(unused_blocks);
         engine.store.check_healthy()?;
+        let mut job = Job::new(engine, job);
         engine.place(&mut job)?;
-        engine.submit_job(&mut lane, Job(job))
+        engine.submit_job(&mut lane, job)
     }
 }
 
@@ -267,7 +310,9 @@ impl Engine {
     }
 
     /// Gives each block an address on the least busy device, and its checksum.
-    fn place(&self, job: &mut [PageFlush]) -> Result<()> {
+    fn place(&self, job: &mut Job) -> Result<()> {
+        let mut checksums = job.blocks().map(checksum).collect::<Vec<_>>().into_iter();
+        let job = &mut job.flushes;
         let device = self.store.least_busy_device();
         for (purpose, is_whole) in [(Purpose::Page, true), (Purpose::Packed, false)] {
             let has_purpose = |flush: &PageFlush| (flush.plan.write == ALL_BLOCKS) == is_whole;
@@ -287,11 +332,12 @@ impl Engine {
             }
             let mut addresses = addresses.into_iter();
             for flush in job.iter_mut().filter(|flush| has_purpose(flush)) {
-                let store = |(block, address)| StoredBlock {
-                    address,
-                    checksum: checksum(flush.block(block)),
-                };
-                flush.stored = bits(flush.plan.write).zip(&mut addresses).map(store).collect();
+                let blocks = addresses
+                    .by_ref()
+                    .zip(&mut checksums)
+                    .take(flush.plan.write.count_ones() as usize);
+                flush.stored =
+                    blocks.map(|(address, checksum)| StoredBlock { address, checksum }).collect();
             }
         }
         Ok(())

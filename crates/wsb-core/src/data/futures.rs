@@ -4,14 +4,16 @@
 //! read path and one write path, and no device or other thread ever sees the caller's buffer, which
 //! is why a future may be dropped at any time.
 //!
-//! Reads of data share a ring. Whoever is polled reaps it, and a pooled thread does so when nobody
-//! is. Every other wait is handed to a pooled thread.
+//! Reads of data share a ring. One of their futures polls it for a moment, and after that a pooled
+//! thread reaps it. Every other wait is handed to a pooled thread.
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+
+use std::time::{Duration, Instant};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
 use futures_channel::oneshot;
@@ -29,6 +31,7 @@ use super::usage::Limits;
 use super::write::checked_end;
 use crate::device::Destination;
 use crate::error::Result;
+use crate::signal::Signal;
 use crate::units::{
     BlockAddress, PAGE_BLOCKS, PAGE_BYTES, page_start, pages_touched, range_in_page,
 };
@@ -38,12 +41,15 @@ const FETCHES_MAX: usize = 256;
 /// A write waits for room once for each piece of this size, which is one request.
 const WRITE_PIECE_BYTES: u64 = 1 << 20;
 /// A future that is dropped, or not polled again, leaves its reads unsubmitted for this long.
-const REAPER_PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+const REAPER_PATIENCE: Duration = Duration::from_millis(2);
+/// About what a fast device needs for a deep queue of small reads.
+const POLL_TIME: Duration = Duration::from_micros(500);
+/// The devices start on this many reads while further futures are being polled.
+const FETCHES_PER_SUBMIT: usize = 8;
 
 pub(super) struct AwaitedFetches {
     lanes: Lanes<Awaited>,
-    /// Changed only with the lane held.
-    has_reaper: [AtomicBool; LANES],
+    watches: [Arc<Watch>; LANES],
     /// Bounds the frames in flight, also those of futures that are gone.
     room: Arc<Semaphore>,
 }
@@ -53,9 +59,31 @@ impl AwaitedFetches {
         let fetches = (limits.frames / PAGE_BLOCKS / 4).clamp(1, FETCHES_MAX);
         Self {
             lanes: Lanes::new(),
-            has_reaper: Default::default(),
+            watches: Default::default(),
             room: Arc::new(Semaphore::new(fetches)),
         }
+    }
+}
+
+/// Who looks out for a lane's completions.
+#[derive(Default)]
+struct Watch {
+    /// Changed only with the lane held.
+    has_reaper: AtomicBool,
+    has_poller: AtomicBool,
+    /// The reaper stays out of the way for as long as a poller keeps setting this.
+    is_polled: AtomicBool,
+    poller_left: Signal,
+}
+
+/// The one future of a lane that stays awake, which saves two wake-ups for each batch of reads.
+struct Poller<'a>(&'a Watch);
+
+impl Drop for Poller<'_> {
+    fn drop(&mut self) {
+        self.0.is_polled.store(false, Relaxed);
+        self.0.has_poller.store(false, Relaxed);
+        self.0.poller_left.raise();
     }
 }
 
@@ -167,9 +195,7 @@ impl Engine {
             yield_now().await;
         }
         for (number, done) in started {
-            // Whoever holds the lane may have passed the point where it submits.
-            self.reap_awaited(&mut self.awaited.lanes.take(number), false);
-            let _ = done.await;
+            self.wait_for_fetch(number, done).await;
         }
         Ok(has_missed)
     }
@@ -193,11 +219,31 @@ impl Engine {
         let ((sender, done), mut lane) = (oneshot::channel(), self.awaited.lanes.take_any());
         let (number, queue) = (lane.number, lane.queue(&self.store.devices));
         queue.push_read(Awaited { inode, fetch, _room: room, _done: sender });
-        if !self.awaited.has_reaper[number].swap(true, Relaxed) {
-            let (engine, ring) = (Arc::downgrade(self), queue.watch());
-            blocking::unblock(move || reap_until_idle(&engine, number, ring.as_ref())).detach();
+        if queue.queued() >= FETCHES_PER_SUBMIT {
+            queue.submit();
+        }
+        let watch = &self.awaited.watches[number];
+        if !watch.has_reaper.swap(true, Relaxed) {
+            let (engine, watch, ring) = (Arc::downgrade(self), Arc::clone(watch), queue.watch());
+            blocking::unblock(move || reap_until_idle(&engine, number, &watch, ring.as_ref()))
+                .detach();
         }
         Some((number, done))
+    }
+
+    async fn wait_for_fetch(&self, number: usize, mut done: oneshot::Receiver<()>) {
+        let (lanes, watch) = (&self.awaited.lanes, &*self.awaited.watches[number]);
+        lanes.take(number).submit();
+        if !watch.has_poller.swap(true, Relaxed) {
+            let (_poller, since) = (Poller(watch), Instant::now());
+            while done.try_recv().is_ok() && since.elapsed() < POLL_TIME {
+                watch.is_polled.store(true, Relaxed);
+                std::thread::yield_now();
+                self.reap_awaited(&mut lanes.take(number), false);
+                yield_now().await;
+            }
+        }
+        let _ = done.await;
     }
 
     fn reap_awaited(&self, lane: &mut Lane<'_, Awaited>, wait: bool) {
@@ -208,15 +254,22 @@ impl Engine {
 }
 
 /// The reaper sleeps without the lane, and does not keep the volume open.
-fn reap_until_idle(engine: &Weak<Engine>, number: usize, ring: Option<&OwnedFd>) {
+fn reap_until_idle(engine: &Weak<Engine>, number: usize, watch: &Watch, ring: Option<&OwnedFd>) {
+    let patience = Timespec::try_from(REAPER_PATIENCE).expect("it is short");
     loop {
-        let sleep = |ring| poll(&mut [PollFd::new(ring, PollFlags::IN)], Some(&REAPER_PATIENCE));
+        while watch.is_polled.swap(false, Relaxed) {
+            watch.poller_left.wait(REAPER_PATIENCE);
+        }
+        let sleep = |ring| poll(&mut [PollFd::new(ring, PollFlags::IN)], Some(&patience));
         let was_woken = ring.is_some_and(|ring| sleep(ring) != Ok(0));
+        if watch.is_polled.load(Relaxed) {
+            continue;
+        }
         let Some(engine) = engine.upgrade() else { return };
         let mut lane = engine.awaited.lanes.take(number);
         engine.reap_awaited(&mut lane, ring.is_none());
         if !was_woken && !lane.is_in_use() {
-            engine.awaited.has_reaper[number].store(false, Relaxed);
+            watch.has_reaper.store(false, Relaxed);
             drop(lane);
             return engine.trim();
         }

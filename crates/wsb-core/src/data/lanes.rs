@@ -13,16 +13,24 @@ use super::inode::Inode;
 use super::page::Page;
 use crate::device::{Devices, Payload, Queue};
 use crate::error::{Error, Result};
+use crate::sharded::thread_number;
 use crate::sync::{Mutex, MutexGuard};
 use crate::units::BLOCK_BYTES;
 
 pub(super) const LANES: usize = 8;
-/// What a lane keeps in flight for each device: enough to stay above the busy mark.
-const IN_FLIGHT_BYTES: usize = 8 << 20;
+/// What a lone writer keeps in flight for each device.
+const WRITE_DEPTH_BYTES: usize = 16 << 20;
+/// What a thread keeps in flight for each device when others feed the devices too. More would only
+/// push the frames out of the processor's cache.
+const SHARED_DEPTH_BYTES: usize = 4 << 20;
+/// After this many submissions in a row, a thread is taken to be alone.
+const TURNS_TO_BE_ALONE: usize = 32;
 
 pub(super) struct Lanes<T: 'static> {
     queues: [Mutex<Option<Queue<T>>>; LANES],
     next_to_wait_for: AtomicUsize,
+    last_submitter: AtomicUsize,
+    turns_in_a_row: AtomicUsize,
 }
 
 pub(super) struct Lane<'a, T: 'static> {
@@ -32,13 +40,44 @@ pub(super) struct Lane<'a, T: 'static> {
 
 impl<T> Lanes<T> {
     pub fn new() -> Self {
-        Self { queues: Default::default(), next_to_wait_for: AtomicUsize::new(0) }
+        Self {
+            queues: Default::default(),
+            next_to_wait_for: 0.into(),
+            last_submitter: usize::MAX.into(),
+            turns_in_a_row: TURNS_TO_BE_ALONE.into(),
+        }
+    }
+
+    pub fn note_submission(&self) {
+        let last = self.last_submitter.swap(thread_number(), Relaxed);
+        if last == thread_number() || last == usize::MAX {
+            self.turns_in_a_row.fetch_add(1, Relaxed);
+        } else {
+            self.turns_in_a_row.store(0, Relaxed);
+        }
+    }
+
+    /// How much a thread should keep in flight for each device.
+    pub fn depth_bytes(&self, alone_bytes: usize) -> usize {
+        if self.turns_in_a_row.load(Relaxed) >= TURNS_TO_BE_ALONE {
+            alone_bytes
+        } else {
+            SHARED_DEPTH_BYTES
+        }
     }
 
     pub fn take_any(&self) -> Lane<'_, T> {
         self.idle()
             .next()
             .unwrap_or_else(|| self.take(self.next_to_wait_for.fetch_add(1, Relaxed) % LANES))
+    }
+
+    /// Threads that each wait for their own requests stay out of each other's way in their own lanes.
+    pub fn take_own(&self) -> Lane<'_, T> {
+        let number = thread_number() % LANES;
+        self.queues[number]
+            .try_lock()
+            .map_or_else(|| self.take_any(), |queue| Lane { number, queue })
     }
 
     /// The lanes that nobody holds.
@@ -75,6 +114,10 @@ impl<T> Lane<'_, T> {
         self.queue.iter_mut().for_each(Queue::poll_briefly);
     }
 
+    pub fn next_finished(&mut self) -> Option<(T, Result<()>)> {
+        self.queue.as_mut()?.next_finished()
+    }
+
     pub fn turn(&mut self, wait: bool, done: impl FnMut(T, Result<()>)) {
         if let Some(queue) = self.queue.as_mut() {
             queue.turn(wait, done);
@@ -86,23 +129,33 @@ impl Engine {
     /// Starts a job's writes, and waits only if the lane has too much in flight.
     pub(super) fn submit_job(&self, lane: &mut Lane<'_, Job>, job: Job) -> Result<()> {
         if job.pieces().next().is_none() {
-            return job.0.into_iter().try_for_each(|flush| self.publish(flush));
+            return job.flushes.into_iter().try_for_each(|flush| self.publish(flush));
         }
+        // The job is ready before the wait, so that the devices have it as soon as they run dry.
+        self.wait_for_room_in(lane, 0);
+        self.lanes.note_submission();
         lane.queue(&self.store.devices).push_write(job);
-        self.make_room_in(lane, 0, true);
+        self.reap(lane, false);
         self.store.check_healthy()
     }
 
-    /// Publishes what has finished. Returns whether the lane can take `bytes` more.
-    pub(super) fn make_room_in(&self, lane: &mut Lane<'_, Job>, bytes: usize, wait: bool) -> bool {
-        let bytes_max = (IN_FLIGHT_BYTES * self.store.devices.count())
-            .min(self.limits.dirty_frames() * BLOCK_BYTES / 2)
-            .saturating_sub(bytes);
+    /// Publishes what has finished, and says whether the lane can take `bytes` without a wait.
+    pub(super) fn has_room_in(&self, lane: &mut Lane<'_, Job>, bytes: usize) -> bool {
         self.reap(lane, false);
-        while wait && lane.bytes() > bytes_max {
-            self.reap(lane, true);
+        lane.bytes() + bytes <= self.in_flight_bytes_max()
+    }
+
+    pub(super) fn wait_for_room_in(&self, lane: &mut Lane<'_, Job>, bytes: usize) {
+        while lane.bytes() + bytes >= self.in_flight_bytes_max()
+            && let Some((job, outcome)) = lane.next_finished()
+        {
+            self.finish_job(job, outcome);
         }
-        lane.bytes() <= bytes_max
+    }
+
+    fn in_flight_bytes_max(&self) -> usize {
+        (self.lanes.depth_bytes(WRITE_DEPTH_BYTES) * self.store.devices.count())
+            .min(self.limits.dirty_frames() * BLOCK_BYTES / 2)
     }
 
     /// Waits for the flush of a page that is in flight now, if there is one.
@@ -141,12 +194,13 @@ impl Engine {
         }
     }
 
-    /// A failure fails the volume, and leaves its pages frozen so that they can still be read.
     fn reap(&self, lane: &mut Lane<'_, Job>, wait: bool) {
-        lane.turn(wait, |Job(flushes), outcome| {
-            let published = outcome
-                .and_then(|()| flushes.into_iter().try_for_each(|flush| self.publish(flush)));
-            let _ = self.store.vital(published);
-        });
+        lane.turn(wait, |job, outcome| self.finish_job(job, outcome));
+    }
+
+    /// A failure fails the volume, and leaves its pages frozen so that they can still be read.
+    fn finish_job(&self, job: Job, outcome: Result<()>) {
+        let publish = |()| job.flushes.into_iter().try_for_each(|flush| self.publish(flush));
+        let _ = self.store.vital(outcome.and_then(publish));
     }
 }

@@ -11,7 +11,7 @@ use super::patch::Patch;
 use super::scrap::Scrap;
 use super::segments::Segments;
 use super::stream::Streamed;
-use crate::memory::Frames;
+use crate::memory::{Frames, Landing};
 use crate::sxarray::NODE_BYTES;
 use crate::sync::Mutex;
 use crate::units::{BLOCK_BYTES, bits, block_range, blocks_touched, has_bit, overlap, relative};
@@ -36,6 +36,8 @@ pub(super) struct Page {
     pub version: u32,
     /// Where the last read ended, which is how streams are recognised.
     pub read_end: u32,
+    /// How many reads in sequence led there.
+    pub reads_in_sequence: u8,
     /// If the page was read ahead and no reader has come yet, how far ahead its stream was.
     pub pages_ahead: u8,
     /// The lane in which it is being read ahead.
@@ -162,18 +164,18 @@ impl Page {
     }
 
     /// Copies the page's bytes from `offset` on. None of them is [missing](Page::missing).
-    pub fn copy_out(&self, offset: usize, target: &mut [u8]) {
+    pub fn copy_out(&self, offset: usize, target: &mut [u8], landing: Landing) {
         let range = offset..offset + target.len();
         let wanted = blocks_touched(&range);
         match (&self.cache, &self.map) {
             _ if self.scraps_cover(&range) => {}
-            (Some(cache), _) if wanted & !cache.mask() == 0 => cache.read(offset, target),
+            (Some(cache), _) if wanted & !cache.mask() == 0 => cache.read(offset, target, landing),
             (cache, map) => {
                 for block in bits(wanted) {
                     let part = overlap(&range, &block_range(block));
                     let target = &mut target[relative(&part, offset)];
                     match cache.as_ref().filter(|cache| has_bit(cache.mask(), block)) {
-                        Some(cache) => cache.read(part.start, target),
+                        Some(cache) => cache.read(part.start, target, Landing::Cache),
                         None => {
                             let patch = map.as_ref().and_then(|map| map.patch(block));
                             Patch::over_zeros(patch, part.start % BLOCK_BYTES, target);

@@ -7,11 +7,15 @@ use super::Engine;
 use super::fetch::Fetch;
 use super::inode::Inode;
 use super::page::{Page, SharedPage};
-use super::stream::{Pattern, Stream, Streamed};
+use super::stream::{Pattern, Stream, Streamed, reads_leading_to};
 use crate::error::{Error, Result};
+use crate::memory::Landing;
 use crate::units::{
     BLOCK_BYTES, PAGE_BYTES, bits, blocks_touched, page_start, pages_touched, range_in_page,
 };
+
+/// From this size on, a read's target is larger than a core's share of the processor's cache.
+const BULK_READ_BYTES: usize = 4 << 20;
 
 /// What is known of a read apart from its range.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +32,7 @@ struct Part<'a> {
     index: u64,
     range: Range<usize>,
     target: &'a mut [u8],
+    landing: Landing,
 }
 
 /// What a range of a page needs before it can be copied out.
@@ -50,19 +55,22 @@ impl Engine {
         let len = inode.bytes_from(offset, target.len());
         let (request, mut unread) = (offset..offset + len as u64, &mut target[..len]);
         let pages = pages_touched(&request);
-        let (mut stream, mut has_missed) = (None, reader.has_missed);
+        let landing = if len >= BULK_READ_BYTES { Landing::Memory } else { Landing::Cache };
+        let (mut stream, mut reads_before, mut has_missed) = (None, 0, reader.has_missed);
         for index in pages.clone() {
             let range = range_in_page(&request, index);
             let target =
                 unread.split_off_mut(..range.len()).expect("the parts add up to the request");
-            let mut part = Part { index, range, target };
+            let mut part = Part { index, range, target, landing };
             let needs_map = |page: &Page| !page.scraps_cover(&range_in_page(&request, index));
             let (is_served, was_ahead) = self.with_page(inode, index, needs_map, |_, page| {
-                let last_end = std::mem::replace(&mut page.read_end, part.range.end as u32);
-                let continues = last_end as usize == part.range.start;
+                let continues = page.read_end as usize == part.range.start;
                 if index == pages.start {
-                    stream = self.recognise(inode, &request, reader, continues);
+                    reads_before = reads_leading_to(inode, page, part.range.start);
+                    stream = self.recognise(inode, page, &request, reader, reads_before);
                 }
+                (page.read_end, page.reads_in_sequence) =
+                    (part.range.end as u32, reads_before.saturating_add(1));
                 let was_ahead = std::mem::take(&mut page.pages_ahead);
                 let is_served = page.missing(&part.range) == 0;
                 // A stream passes each byte once, so its hits do not make a page hot.
@@ -70,7 +78,7 @@ impl Engine {
                     (page.referenced, page.streamed) = (true, Streamed::Kept);
                 }
                 if is_served {
-                    page.copy_out(part.range.start, part.target);
+                    page.copy_out(part.range.start, part.target, part.landing);
                 }
                 (is_served, was_ahead)
             })?;
@@ -132,7 +140,7 @@ impl Engine {
                 let also = if rounds > 0 { blocks_touched(&part.range) } else { 0 };
                 let need = self.need(shared, page, &part.range, also);
                 if let Need::Nothing = need {
-                    page.copy_out(part.range.start, part.target);
+                    page.copy_out(part.range.start, part.target, part.landing);
                 }
                 Ok(need)
             };

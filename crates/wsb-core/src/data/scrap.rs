@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::patch::Patch;
 use super::segments::Segments;
-use crate::memory::{Frames, Pool};
+use crate::memory::{Frames, Landing, Pool};
 use crate::units::{BLOCK_BYTES, PAGE_BYTES, block_range, blocks_inside, blocks_touched, relative};
 
 pub(super) struct Scrap {
@@ -30,10 +30,15 @@ impl Scrap {
         self.segments.iter().next() == Some(0..PAGE_BYTES)
     }
 
+    /// Whether a write reaches the page's start or end for the first time, as a stream does.
+    pub fn is_extended_by(&self, range: Range<usize>) -> bool {
+        (range.start == 0 || range.end == PAGE_BYTES) && !self.segments.covers(&range)
+    }
+
     /// Copies the valid bytes onto `target`, which holds the page from `offset` on.
     pub fn overlay(&self, offset: usize, target: &mut [u8]) {
         for part in self.segments.within(&(offset..offset + target.len())) {
-            self.frames.read(part.start, &mut target[relative(&part, offset)]);
+            self.frames.read(part.start, &mut target[relative(&part, offset)], Landing::Cache);
         }
     }
 

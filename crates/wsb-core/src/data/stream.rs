@@ -19,12 +19,12 @@ use crate::units::{
     range_in_page,
 };
 
-/// How far a stream runs ahead for each device, which keeps it above the busy mark.
-const PAGES_PER_DEVICE: usize = 32;
+/// How far a lone stream runs ahead for each device.
+const READ_DEPTH_BYTES: usize = 8 << 20;
 /// This many pages are one request of the largest size.
 const PAGES_PER_JOB: u64 = 4;
 /// Readers that follow a stream this closely still find its pages.
-const PAGES_BEHIND: u64 = 16;
+const PAGES_BEHIND: u64 = 4;
 /// A stream through a file of more than this fraction of the cache leaves nothing in it at first.
 const PASSING_SHARE: usize = 4;
 
@@ -85,19 +85,21 @@ impl Destination for ReadJob {
 }
 
 impl Engine {
-    /// `continues` says that the request begins where the last read of its page ended.
+    /// The stream that a request belongs to, judged by its first page.
     pub(super) fn recognise(
         &self,
         inode: &Inode,
+        page: &Page,
         request: &Range<u64>,
         reader: Reader,
-        continues: bool,
+        reads_before: u8,
     ) -> Option<Stream> {
-        let pages = pages_touched(request);
-        let is_in_sequence = || match pages.start.checked_sub(1) {
-            _ if request.start > page_start(pages.start) => continues,
-            Some(before) => was_just_finished(inode, before),
-            None => request.end >= PAGE_BYTES as u64,
+        let (pages, len) = (pages_touched(request), (request.end - request.start) as usize);
+        // One small random read in 64 follows its page's last read by chance.
+        let is_in_sequence = || match reads_before {
+            0 => request.start == 0 && len >= PAGE_BYTES,
+            1 => page.pages_ahead > 0 || len >= PAGE_BYTES / 8,
+            _ => true,
         };
         let pages_ahead = match reader.pattern {
             Pattern::Sequential => usize::MAX,
@@ -110,7 +112,7 @@ impl Engine {
 
     /// The most pages that one reader has under way.
     pub(super) fn pages_ahead_max(&self) -> usize {
-        (PAGES_PER_DEVICE * self.store.devices.count())
+        (self.read_lanes.depth_bytes(READ_DEPTH_BYTES) / PAGE_BYTES * self.store.devices.count())
             .min(self.limits.frames / PAGE_BLOCKS / 16)
             .clamp(1, u8::MAX.into())
     }
@@ -135,7 +137,8 @@ impl Engine {
         if pages.is_empty() {
             return;
         }
-        let mut lane = self.read_lanes.take_any();
+        let mut lane = self.read_lanes.take_own();
+        self.read_lanes.note_submission();
         let mark = |page: &mut Page| {
             page.pages_ahead = pages_ahead as u8;
             if let Some(stream) = stream.filter(|_| page.cached() == 0 && page.read_lane.is_none())
@@ -143,7 +146,7 @@ impl Engine {
                 page.streamed = stream.fate_of(page);
             }
         };
-        if lane.bytes() > pages_max * PAGE_BYTES {
+        if lane.bytes() > 2 * pages_max * PAGE_BYTES {
             self.finish_reads(&mut lane, false);
         }
         while !pages.is_empty() && lane.bytes() <= 2 * pages_max * PAGE_BYTES {
@@ -158,7 +161,7 @@ impl Engine {
     /// Brings a range into the cache, and returns once the last of it is under way.
     pub(super) fn prefetch(&self, inode: &Arc<Inode>, bytes: Range<u64>) {
         for first in pages_touched(&bytes).step_by(PAGES_PER_JOB as usize) {
-            let mut lane = self.read_lanes.take_any();
+            let mut lane = self.read_lanes.take_own();
             while lane.bytes() > self.pages_ahead_max() * PAGE_BYTES {
                 self.finish_reads(&mut lane, true);
             }
@@ -201,14 +204,15 @@ impl Engine {
         let mut lane = self.read_lanes.take(number.into());
         while lane.is_in_use() && shared.lock().read_lane == Some(number) {
             lane.poll_briefly();
-            self.finish_reads(&mut lane, true);
+            // Checksumming a page just before it is copied out brings it into the processor's cache once.
+            lane.next_finished().into_iter().for_each(|(job, _)| self.finish_read(job));
         }
     }
 
     /// Gives the frames some way behind a passing stream back, for its next pages to use.
     pub(super) fn reclaim_behind(&self, inode: &Inode, finished: u64) {
-        let behind = PAGES_BEHIND.min(self.pages_ahead_max() as u64);
-        let Some(shared) = finished.checked_sub(behind).and_then(|index| inode.pages.get(index))
+        let Some(shared) =
+            finished.checked_sub(PAGES_BEHIND).and_then(|index| inode.pages.get(index))
         else {
             return;
         };
@@ -227,17 +231,24 @@ impl Engine {
     }
 
     fn finish_reads(&self, lane: &mut Lane<'_, ReadJob>, wait: bool) {
-        lane.turn(wait, |job, _| {
-            for fetch in job.fetches {
-                self.finish_early_fetch(&job.inode, fetch, |page| page.read_lane = None);
-            }
-        });
+        lane.turn(wait, |job, _| self.finish_read(job));
+    }
+
+    fn finish_read(&self, job: ReadJob) {
+        for fetch in job.fetches {
+            self.finish_early_fetch(&job.inode, fetch, |page| page.read_lane = None);
+        }
     }
 }
 
-fn was_just_finished(inode: &Inode, index: u64) -> bool {
+/// How many reads in sequence end where one begins, at `start` in a locked page.
+pub(super) fn reads_leading_to(inode: &Inode, page: &Page, start: usize) -> u8 {
+    let ending_at =
+        |page: &Page, end| if page.read_end as usize == end { page.reads_in_sequence } else { 0 };
+    if start > 0 {
+        return ending_at(page, start);
+    }
+    let before = page.index.checked_sub(1).and_then(|index| inode.pages.get(index));
     // This thread holds a page lock already, so it must not wait for another.
-    inode.pages.get(index).is_some_and(|page| {
-        page.try_lock().is_some_and(|page| page.read_end as usize == PAGE_BYTES)
-    })
+    before.and_then(|before| Some(ending_at(&*before.try_lock()?, PAGE_BYTES))).unwrap_or(0)
 }

@@ -8,6 +8,9 @@ use crossbeam::utils::CachePadded;
 use super::page::{Footprint, Life, Page};
 use crate::units::BLOCK_BYTES;
 
+/// Three of these stay below the size from which glibc maps an allocation by itself.
+const HEAP_STEP_BYTES: usize = 32 << 10;
+
 /// Five eighths are frames, for scraps and cache alike. An eighth each goes to inodes and pages,
 /// to changes that await a checkpoint, and to catalog nodes.
 pub(super) struct Limits {
@@ -44,12 +47,16 @@ impl Usage {
 
     pub fn replace(&self, old: Footprint, new: Footprint) {
         let change = |total: &AtomicUsize, old: usize, new: usize| {
-            if old != new {
-                total.fetch_add(new.wrapping_sub(old), Relaxed);
-            }
+            (old != new).then(|| total.fetch_add(new.wrapping_sub(old), Relaxed))
         };
-        change(&self.heap_bytes, old.heap_bytes, new.heap_bytes);
         change(&self.cached_frames, old.cached_frames, new.cached_frames);
+        if let Some(before) = change(&self.heap_bytes, old.heap_bytes, new.heap_bytes)
+            && before % HEAP_STEP_BYTES + new.heap_bytes.saturating_sub(old.heap_bytes)
+                >= HEAP_STEP_BYTES
+        {
+            // Otherwise glibc grows a thread's heap by one page, and one system call, at a time.
+            drop(std::hint::black_box(Vec::<u8>::with_capacity(3 * HEAP_STEP_BYTES)));
+        }
     }
 
     pub fn recount(&self, page: &mut Page) {

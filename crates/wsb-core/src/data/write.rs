@@ -18,6 +18,8 @@ use crate::units::{PAGE_BYTES, blocks_touched, page_start, pages_touched, range_
 
 /// Full pages are submitted this many at a time, which makes one request of the largest size.
 const PAGES_PER_SUBMIT: usize = 4;
+
+const BULK_WRITE_BYTES: usize = PAGE_BYTES / 16;
 /// Full pages stay in the read cache until their file is larger than this.
 const SHORT_STREAM_BYTES_MAX: u64 = 16 << 20;
 
@@ -49,7 +51,7 @@ impl Engine {
             let range = range_in_page(&request, index);
             let part = &bytes[written..written + range.len()];
             match self.write_page(inode, index, range.start, part) {
-                Ok(is_full) => full_pages.extend((is_full && is_direct).then_some(index)),
+                Ok(is_ripe) => full_pages.extend((is_ripe && is_direct).then_some(index)),
                 Err(error) if written > 0 && error.errno() == libc::ENOSPC => break,
                 Err(error) => return Err(error),
             }
@@ -78,18 +80,17 @@ impl Engine {
     /// Whether a write would wait for memory, or for the devices to take the pages that it fills.
     pub(super) fn would_wait_to_write(&self, bytes: &Range<u64>) -> bool {
         let filled = filled_bytes(bytes);
-        self.is_over_budget()
-            || filled > 0 && !self.make_room_in(&mut self.lanes.take_any(), filled, false)
+        self.is_over_budget() || filled > 0 && !self.has_room_in(&mut self.lanes.take_any(), filled)
     }
 
     pub(super) fn wait_to_write(&self, bytes: &Range<u64>) -> Result<()> {
         self.make_room()?;
         // Twice the room, so that the next write need not come here too.
-        self.make_room_in(&mut self.lanes.take_any(), 2 * filled_bytes(bytes), true);
+        self.wait_for_room_in(&mut self.lanes.take_any(), 2 * filled_bytes(bytes));
         Ok(())
     }
 
-    /// Returns whether the page is full now.
+    /// Returns whether the page is full now, and not just by small writes that may come back to it.
     fn write_page(
         &self,
         inode: &Arc<Inode>,
@@ -118,7 +119,11 @@ impl Engine {
                         ) {
                             return None;
                         }
-                        let is_full = self.write_scrap(inode, page, offset, bytes);
+                        let is_bulk = bytes.len() >= BULK_WRITE_BYTES
+                            || page.scrap.as_ref().is_some_and(|scrap| {
+                                scrap.is_extended_by(offset..offset + bytes.len())
+                            });
+                        let is_full = self.write_scrap(inode, page, offset, bytes) && is_bulk;
                         // After the page is listed, so a commit that sees the size also sees the page.
                         if extends {
                             inode.size.fetch_max(end, SeqCst);

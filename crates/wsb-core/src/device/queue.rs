@@ -1,6 +1,6 @@
 //! Reads and writes that their submitter does not wait for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -26,6 +26,8 @@ pub(crate) struct Queue<T: 'static> {
     devices: Arc<Devices>,
     ring: Ring,
     in_flight: HashMap<u64, InFlight<T>, foldhash::fast::FixedState>,
+    /// Jobs that the devices are done with.
+    finished: VecDeque<InFlight<T>>,
     next_tag: u64,
     bytes: usize,
 }
@@ -41,7 +43,14 @@ struct InFlight<T> {
 impl<T> Queue<T> {
     pub fn new(devices: &Arc<Devices>) -> Self {
         let (devices, ring) = (Arc::clone(devices), devices.new_ring());
-        Self { devices, ring, in_flight: HashMap::default(), next_tag: 0, bytes: 0 }
+        Self {
+            devices,
+            ring,
+            in_flight: HashMap::default(),
+            finished: VecDeque::new(),
+            next_tag: 0,
+            bytes: 0,
+        }
     }
 
     /// The size of the jobs that have not been reported yet.
@@ -92,12 +101,19 @@ impl<T> Queue<T> {
         }
     }
 
+    /// The requests that [`Self::submit`] would start.
+    pub fn queued(&self) -> usize {
+        self.ring.queued()
+    }
+
     pub fn submit(&mut self) {
         self.ring.submit(&self.devices);
     }
 
     pub fn poll_briefly(&mut self) {
-        self.ring.poll_briefly(&self.devices);
+        if self.finished.is_empty() {
+            self.ring.poll_briefly(&self.devices);
+        }
     }
 
     /// A descriptor that is readable while a request has finished, if requests run by themselves.
@@ -107,16 +123,36 @@ impl<T> Queue<T> {
 
     /// Submits what is queued and hands back finished jobs. With `wait`, makes some progress.
     pub fn turn(&mut self, wait: bool, mut done: impl FnMut(T, Result<()>)) {
-        self.ring.turn(&self.devices, wait, |tag, outcome| {
+        self.collect(wait);
+        while let Some((job, outcome)) = self.pop_finished() {
+            done(job, outcome);
+        }
+    }
+
+    /// Waits for one job, if any is left. Devices finish many at once, and taking them one at a time
+    /// lets the caller give the devices more work sooner.
+    pub fn next_finished(&mut self) -> Option<(T, Result<()>)> {
+        while self.finished.is_empty() && !self.in_flight.is_empty() {
+            self.collect(true);
+        }
+        self.pop_finished()
+    }
+
+    fn pop_finished(&mut self) -> Option<(T, Result<()>)> {
+        let flight = self.finished.pop_front()?;
+        self.bytes -= flight.bytes;
+        Some((Arc::into_inner(flight.job).expect("it has no other owner"), flight.outcome))
+    }
+
+    fn collect(&mut self, wait: bool) {
+        self.ring.turn(&self.devices, wait && self.finished.is_empty(), |tag, outcome| {
             let flight = self.in_flight.get_mut(&tag).expect("a request has its job");
             flight.requests_left -= 1;
             if outcome.is_err() {
                 flight.outcome = outcome;
             }
             if flight.requests_left == 0 {
-                let flight = self.in_flight.remove(&tag).expect("it was just seen");
-                self.bytes -= flight.bytes;
-                done(Arc::into_inner(flight.job).expect("it has no other owner"), flight.outcome);
+                self.finished.extend(self.in_flight.remove(&tag));
             }
         });
     }

@@ -136,6 +136,10 @@ impl Ring {
         self.waiting.is_empty() && self.refused.is_empty() && self.in_kernel() == 0
     }
 
+    pub fn queued(&self) -> usize {
+        self.waiting.len()
+    }
+
     fn in_kernel(&self) -> usize {
         self.submitted.len() - self.vacant.len()
     }

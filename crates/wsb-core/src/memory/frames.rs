@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
+use super::copy::{Landing, copy};
 use super::pool::{Frame, Pool, SLAB_FRAMES};
-use crate::units::{BLOCK_BYTES, PAGE_BLOCKS, bits, block_range, blocks_touched};
+use crate::units::{ALL_BLOCKS, BLOCK_BYTES, PAGE_BLOCKS, bits, block_range, blocks_touched};
 
 /// Owns its frames, as a `Vec` owns its heap memory. A new frame holds stale bytes.
 pub(crate) struct Frames {
@@ -17,6 +18,13 @@ pub(crate) struct Frames {
 impl Frames {
     pub fn new(pool: &Arc<Pool>) -> Self {
         Self { mask: 0, pool: Arc::clone(pool), frames: [0; PAGE_BLOCKS] }
+    }
+
+    /// A frame for every block, side by side in memory, if the pool has that.
+    pub fn contiguous(pool: &Arc<Pool>) -> Option<Self> {
+        let mut zone = Self::new(pool);
+        zone.mask = pool.allocate_zone(&mut zone.frames).then_some(ALL_BLOCKS)?;
+        Some(zone)
     }
 
     /// The blocks that have a frame.
@@ -71,12 +79,12 @@ impl Frames {
     }
 
     /// Copies the page's bytes from `offset` on into `target`.
-    pub fn read(&self, mut offset: usize, mut target: &mut [u8]) {
+    pub fn read(&self, mut offset: usize, mut target: &mut [u8], landing: Landing) {
         while !target.is_empty() {
             let (start, len) = self.first_run(&(offset..offset + target.len()));
             let (head, rest) = target.split_at_mut(len);
             // SAFETY: as in `block`.
-            head.copy_from_slice(unsafe { slice::from_raw_parts(start, len) });
+            copy(unsafe { slice::from_raw_parts(start, len) }, head, landing);
             (offset, target) = (offset + len, rest);
         }
     }
@@ -117,7 +125,7 @@ impl Drop for Frames {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::units::{ALL_BLOCKS, PAGE_BYTES};
+    use crate::units::PAGE_BYTES;
 
     #[test]
     fn interleaved_owners_keep_their_own_bytes_and_frames_are_reused() {
@@ -131,7 +139,7 @@ mod tests {
         one.write(0, &pattern);
         other.write(0, &vec![7; PAGE_BYTES]);
         let mut copy = vec![0; 20_000];
-        one.read(4000, &mut copy);
+        one.read(4000, &mut copy, Landing::Cache);
         assert_eq!(copy, pattern[4000..24_000]);
 
         drop(other);

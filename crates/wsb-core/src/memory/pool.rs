@@ -7,6 +7,8 @@
 //! Lock order: a thread's batch, then the zones.
 
 use std::alloc::{Layout, handle_alloc_error};
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -16,7 +18,7 @@ use parking_lot::Mutex;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use crate::sharded::Sharded;
-use crate::units::{ALL_BLOCKS, BLOCK_BYTES, PAGE_BLOCKS, PAGE_BYTES, bits};
+use crate::units::{ALL_BLOCKS, BLOCK_BYTES, PAGE_BLOCKS, bits};
 
 /// The number of a frame in its pool.
 pub(super) type Frame = u32;
@@ -53,8 +55,8 @@ struct Zones {
     empty: Vec<u32>,
     /// Zones that had only some frames free when they were listed.
     partial: Vec<u32>,
-    /// The zones below this one have been faulted in.
-    warm_end: usize,
+    /// Zones that have been faulted in and never used, in order.
+    warm: VecDeque<u32>,
 }
 
 #[derive(Default)]
@@ -88,8 +90,7 @@ impl Pool {
 
     /// The frames that have ever been used, and so are resident.
     pub fn resident(&self) -> usize {
-        let zones = self.zones.lock();
-        zones.all.len().max(zones.warm_end) * PAGE_BLOCKS
+        self.zones.lock().all.len() * PAGE_BLOCKS
     }
 
     /// Whether the pool is growing, so that another thread should call [`Pool::warm`].
@@ -103,23 +104,24 @@ impl Pool {
         // Only so much in one call, since the caller has other duties.
         for _ in (0..WARM_ZONES / HUGE_PAGE_ZONES).take_while(|_| self.wants_warming()) {
             let mut zones = self.zones.lock();
-            let first = zones.warm_end.max(zones.all.len()).next_multiple_of(HUGE_PAGE_ZONES);
-            if first + HUGE_PAGE_ZONES > self.warm_goal(&zones) {
+            if !self.is_short_of_warm_zones(&zones, 1) {
                 return self.wants_warming.store(false, Relaxed);
             }
-            zones.warm_end = first + HUGE_PAGE_ZONES;
-            self.map_zone(first as u32);
+            let added = self.add_zones(&mut zones);
             drop(zones);
-            let (start, bytes) =
-                (self.address(first as u32 * ZONE_FRAMES), HUGE_PAGE_ZONES * PAGE_BYTES);
-            // SAFETY: the range lies in one slab, and faulting it in does not change its content.
-            let _ = unsafe { madvise(start.cast(), bytes, Advice::LinuxPopulateWrite) };
+            // `MADV_POPULATE_WRITE` would hold a lock that a writer's `malloc` needs to grow the heap.
+            for frame in added.start * ZONE_FRAMES..added.end * ZONE_FRAMES {
+                // SAFETY: the frame is mapped, and on no list that another thread could take it from.
+                unsafe { self.address(frame).write_volatile(0) };
+            }
+            self.zones.lock().warm.extend(added);
         }
     }
 
-    fn warm_goal(&self, zones: &Zones) -> usize {
-        let used = zones.all.len();
-        (used + used.min(WARM_ZONES)).min(self.budget_frames / PAGE_BLOCKS)
+    fn is_short_of_warm_zones(&self, zones: &Zones, huge_pages: usize) -> bool {
+        let (warm, more) = (zones.warm.len(), huge_pages * HUGE_PAGE_ZONES);
+        warm + more <= WARM_ZONES.min(zones.all.len() - warm)
+            && (zones.all.len() + more) * PAGE_BLOCKS <= self.budget_frames
     }
 
     /// The first byte of a frame that this pool handed out.
@@ -131,10 +133,7 @@ impl Pool {
 
     /// Puts a free frame in each place of `frames` that `mask` names.
     pub(super) fn allocate(&self, frames: &mut [Frame; PAGE_BLOCKS], mask: u64) {
-        if mask == ALL_BLOCKS
-            && let Some(zone) = self.take_whole_zone()
-        {
-            *frames = std::array::from_fn(|block| zone * ZONE_FRAMES + block as u32);
+        if mask == ALL_BLOCKS && self.allocate_zone(frames) {
             return;
         }
         let mut batch = self.batches.local().lock();
@@ -163,12 +162,18 @@ impl Pool {
         self.taken.fetch_sub(mask.count_ones() as usize, Relaxed);
     }
 
-    /// A contiguous zone, unless the budget is mapped already and all of it is fragmented.
-    fn take_whole_zone(&self) -> Option<u32> {
+    /// Gives a contiguous zone, unless the budget is mapped already and all of it is fragmented.
+    pub(super) fn allocate_zone(&self, frames: &mut [Frame; PAGE_BLOCKS]) -> bool {
         let mut zones = self.zones.lock();
-        let possible =
-            !zones.empty.is_empty() || zones.all.len() * PAGE_BLOCKS < self.budget_frames;
-        possible.then(|| self.take_empty(&mut zones).zone)
+        if zones.empty.is_empty()
+            && zones.warm.is_empty()
+            && zones.all.len() * PAGE_BLOCKS >= self.budget_frames
+        {
+            return false;
+        }
+        let zone = self.take_empty(&mut zones).zone;
+        *frames = std::array::from_fn(|block| zone * ZONE_FRAMES + block as u32);
+        true
     }
 
     fn take_batch(&self) -> Batch {
@@ -184,8 +189,9 @@ impl Pool {
     }
 
     fn take_empty(&self, zones: &mut Zones) -> Batch {
-        let number = zones.empty.pop().unwrap_or_else(|| self.grow(zones));
-        self.take(zones, number)
+        let zone = zones.empty.pop().unwrap_or_else(|| self.grow(zones));
+        zones.all[zone as usize].free = ALL_BLOCKS;
+        self.take(zones, zone)
     }
 
     fn take(&self, zones: &mut Zones, zone: u32) -> Batch {
@@ -195,21 +201,29 @@ impl Pool {
     }
 
     fn grow(&self, zones: &mut Zones) -> u32 {
-        let number = zones.all.len();
-        self.map_zone(number as u32);
-        zones.all.push(Zone { free: ALL_BLOCKS, in_partial: false });
-        if zones.warm_end.max(number) + 2 * HUGE_PAGE_ZONES <= self.warm_goal(zones) {
+        if zones.warm.is_empty() {
+            let added = self.add_zones(zones);
+            zones.warm.extend(added);
+        }
+        if self.is_short_of_warm_zones(zones, 2) {
             self.wants_warming.store(true, Relaxed);
         }
-        number as u32
+        zones.warm.pop_front().expect("a zone was added")
     }
 
-    /// The caller holds the zones lock.
-    fn map_zone(&self, zone: u32) {
-        let slab = &self.slabs[(zone * ZONE_FRAMES / SLAB_FRAMES) as usize];
+    /// Maps zones up to the end of a huge page, or one at a time past the budget.
+    fn add_zones(&self, zones: &mut Zones) -> Range<u32> {
+        let first = zones.all.len();
+        let end = (first + 1)
+            .next_multiple_of(HUGE_PAGE_ZONES)
+            .min(self.budget_frames / PAGE_BLOCKS)
+            .max(first + 1);
+        zones.all.resize_with(end, Zone::default);
+        let slab = &self.slabs[first * PAGE_BLOCKS / SLAB_FRAMES as usize];
         if slab.load(Relaxed).is_null() {
             slab.store(map_slab(), Relaxed);
         }
+        first as u32..end as u32
     }
 }
 

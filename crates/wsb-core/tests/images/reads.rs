@@ -119,7 +119,7 @@ fn advice_decides_what_is_read_and_kept() {
 
     start_over(Advice::NoReuse);
     scan(&volume, &file, &content, 0..content.len(), 65_536);
-    assert_eq!(cached_mib(), 4);
+    assert_eq!(cached_mib(), 1);
 
     start_over(Advice::WillNeed);
     assert!(cached_mib() >= 22, "all but the last window has arrived");
