@@ -28,7 +28,7 @@ fn cold_partial_writes_issue_no_read() {
 #[test]
 fn aligned_large_writes_leave_no_scraps() {
     for io_uring in [true, false] {
-        let (images, content) = (Images::new(2), noise(96 * MIB, 2));
+        let (images, content) = (Images::new(2), noise(160 * MIB, 2));
         let volume = images.open(1024 * MIB, io_uring);
         let file = volume.create_file("file").unwrap();
         content.chunks(MIB).for_each(|chunk| assert_eq!(file.append(chunk).unwrap(), MIB));
@@ -38,8 +38,9 @@ fn aligned_large_writes_leave_no_scraps() {
         assert_eq!((stats.direct_bytes, stats.scrap_bytes), (content.len() as u64, 0));
         assert_eq!((stats.dirty_bytes, stats.patches), (0, 0));
         assert_eq!(stats.cached_bytes, 16 << 20, "only the start of a stream stays cached");
-        // That start, a queue for each device, and what is faulted in ahead: 16 MiB each.
-        assert!(stats.peak_buffer_bytes <= 68 << 20);
+        // That start, what is faulted in ahead, and each device's queue: 16 MiB each. The writer fills
+        // a second lane while the background holds the first.
+        assert!(stats.peak_buffer_bytes <= 100 << 20, "{stats:?}");
         assert!(
             stats.devices.iter().all(|device| device.written_bytes > 16 << 20),
             "both devices share the load"
