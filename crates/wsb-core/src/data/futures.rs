@@ -12,7 +12,6 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-
 use std::time::{Duration, Instant};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
@@ -42,10 +41,12 @@ const FETCHES_MAX: usize = 256;
 const WRITE_PIECE_BYTES: u64 = 1 << 20;
 /// A future that is dropped, or not polled again, leaves its reads unsubmitted for this long.
 const REAPER_PATIENCE: Duration = Duration::from_millis(2);
-/// About what a fast device needs for a deep queue of small reads.
-const POLL_TIME: Duration = Duration::from_micros(500);
+/// The most that a fast device needs for a deep queue of small reads.
+const POLL_TIME: Duration = Duration::from_millis(2);
+/// A poller that leaves is mostly followed by another within this time, and the reaper can rest.
+const POLLER_CHANGE_TIME: Duration = Duration::from_micros(100);
 /// The devices start on this many reads while further futures are being polled.
-const FETCHES_PER_SUBMIT: usize = 8;
+const FETCHES_PER_SUBMIT: usize = 32;
 
 pub(super) struct AwaitedFetches {
     lanes: Lanes<Awaited>,
@@ -259,6 +260,7 @@ fn reap_until_idle(engine: &Weak<Engine>, number: usize, watch: &Watch, ring: Op
     loop {
         while watch.is_polled.swap(false, Relaxed) {
             watch.poller_left.wait(REAPER_PATIENCE);
+            std::thread::sleep(POLLER_CHANGE_TIME);
         }
         let sleep = |ring| poll(&mut [PollFd::new(ring, PollFlags::IN)], Some(&patience));
         let was_woken = ring.is_some_and(|ring| sleep(ring) != Ok(0));
