@@ -135,7 +135,7 @@ impl Job {
         let bytes: u64 = plan.threads.iter().map(|script| script.moved_bytes()).sum();
         // Whatever the device gave beyond the cold bytes counts as missed.
         let hit_share = |(hot_bytes, read_bytes): (u64, u64)| {
-            bytes.saturating_sub(read_bytes) as f64 / hot_bytes as f64
+            bytes.saturating_sub(read_bytes).min(hot_bytes) as f64 / hot_bytes as f64
         };
         let peak_bytes = machine::peak_resident_bytes(std::process::id())?;
         let cached_bytes = match self.access {
