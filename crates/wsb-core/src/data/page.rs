@@ -94,6 +94,10 @@ impl Page {
         }
     }
 
+    pub fn note_read(&mut self, end: usize, reads_before: u8) {
+        (self.read_end, self.reads_in_sequence) = (end as u32, reads_before.saturating_add(1));
+    }
+
     /// The frozen and the current scrap page, oldest first.
     pub fn scraps(&self) -> impl Iterator<Item = &Scrap> {
         self.flushing

@@ -63,25 +63,32 @@ impl Engine {
                 unread.split_off_mut(..range.len()).expect("the parts add up to the request");
             let mut part = Part { index, range, target, landing };
             let needs_map = |page: &Page| !page.scraps_cover(&range_in_page(&request, index));
-            let (is_served, was_ahead) = self.with_page(inode, index, needs_map, |_, page| {
-                let continues = page.read_end as usize == part.range.start;
+            let visit = |_: &SharedPage, page: &mut Page| {
                 if index == pages.start {
                     reads_before = reads_leading_to(inode, page, part.range.start);
                     stream = self.recognise(inode, page, &request, reader, reads_before);
                 }
-                (page.read_end, page.reads_in_sequence) =
-                    (part.range.end as u32, reads_before.saturating_add(1));
+                page.note_read(part.range.end, reads_before);
                 let was_ahead = std::mem::take(&mut page.pages_ahead);
                 let is_served = page.missing(&part.range) == 0;
-                // A stream passes each byte once, so its hits do not make a page hot.
-                if is_served && !(continues || was_ahead > 0 || has_missed || reader.is_passing) {
+                // A stream passes each byte once, so only its coming back makes a page hot.
+                let is_new_visit = was_ahead == 0 && (part.range.start == 0 || reads_before == 0);
+                if is_served && is_new_visit && !has_missed && !reader.is_passing {
                     (page.referenced, page.streamed) = (true, Streamed::Kept);
                 }
                 if is_served {
                     page.copy_out(part.range.start, part.target, part.landing);
                 }
-                (is_served, was_ahead)
-            })?;
+                (is_served, was_ahead, page.streamed == Streamed::Passing)
+            };
+            let (is_served, was_ahead, is_passing) =
+                self.with_page(inode, index, needs_map, visit)?;
+            if index == pages.start && index + 1 < pages.end {
+                // Another thread may begin the stream's next request before this one ends.
+                let end = range_in_page(&request, pages.end - 1).end;
+                let note = |_: &SharedPage, page: &mut Page| page.note_read(end, reads_before);
+                self.with_page(inode, pages.end - 1, |_| false, note)?;
+            }
             let is_hit = is_served && !reader.has_missed && !(has_missed && was_ahead > 0);
             has_missed |= !is_served;
             (if is_hit { &self.counters.hit_bytes } else { &self.counters.missed_bytes })
@@ -94,7 +101,8 @@ impl Engine {
             if !is_served {
                 self.wait_and_serve(inode, &mut part)?;
             }
-            if stream.is_some_and(Stream::is_passing) && part.range.end == PAGE_BYTES {
+            let is_passing = is_passing || stream.is_some_and(Stream::is_passing);
+            if is_passing && part.range.end == PAGE_BYTES {
                 self.reclaim_behind(inode, index);
             }
             self.trim();

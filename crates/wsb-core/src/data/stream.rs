@@ -24,7 +24,8 @@ const READ_DEPTH_BYTES: usize = 8 << 20;
 /// This many pages are one request of the largest size.
 const PAGES_PER_JOB: u64 = 4;
 /// Readers that follow a stream this closely still find its pages.
-const PAGES_BEHIND: u64 = 4;
+/// The second distance catches what the threads of one stream read out of order.
+const PAGES_BEHIND: [u64; 2] = [4, 64];
 /// A stream through a file of more than this fraction of the cache leaves nothing in it at first.
 const PASSING_SHARE: usize = 4;
 
@@ -211,15 +212,16 @@ impl Engine {
 
     /// Gives the frames some way behind a passing stream back, for its next pages to use.
     pub(super) fn reclaim_behind(&self, inode: &Inode, finished: u64) {
-        let Some(shared) =
-            finished.checked_sub(PAGES_BEHIND).and_then(|index| inode.pages.get(index))
-        else {
-            return;
-        };
-        let mut page = shared.lock();
-        if page.life == Life::Live && page.streamed == Streamed::Passing {
-            (page.cache, page.streamed) = (None, Streamed::Reclaimed);
-            self.settle(inode, &mut page);
+        let behind = PAGES_BEHIND
+            .into_iter()
+            .filter_map(|pages| inode.pages.get(finished.checked_sub(pages)?));
+        for shared in behind {
+            let mut page = shared.lock();
+            let was_read = page.pages_ahead == 0;
+            if page.life == Life::Live && page.streamed == Streamed::Passing && was_read {
+                (page.cache, page.streamed) = (None, Streamed::Reclaimed);
+                self.settle(inode, &mut page);
+            }
         }
     }
 

@@ -60,6 +60,20 @@ fn a_long_stream_is_cached_on_its_second_pass() {
 }
 
 #[test]
+fn a_stream_whose_requests_overtake_each_other_is_still_one() {
+    let content = noise(96 * MIB, 12);
+    let images = holding(&content);
+    let volume = images.open(256 * MIB, true);
+    let file = volume.open_file("file").unwrap();
+    let order = (0..96).step_by(6).flat_map(|first| [0, 1, 2, 4, 3, 5].map(|next| first + next));
+    for mib in order {
+        scan(&volume, &file, &content, mib * MIB..(mib + 1) * MIB, MIB);
+    }
+    assert_eq!(bytes_read(&volume) / MIB, 96);
+    assert!(volume.stats().cached_bytes <= 12 << 20, "{:?}", volume.stats());
+}
+
+#[test]
 fn a_large_random_read_fetches_only_its_own_blocks() {
     let content = noise(64 * MIB, 7);
     let images = holding(&content);
