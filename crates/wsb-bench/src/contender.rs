@@ -4,22 +4,26 @@ use std::fmt;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
+use tempfile::TempDir;
 use wsb_core::{FormatOptions, Volume};
 
 use crate::plan::MIB;
 use crate::process::{Running, check_interrupt, command, run};
-use crate::scratch::Scratch;
+use crate::scratch::{self, Scratch};
 use crate::size;
 use crate::target::Ablation;
 use crate::worker::Access;
 
 /// The request size from which the hybrid bypasses the page cache, as in the WSBuffer paper.
 const HYBRID_THRESHOLD_BYTES: u64 = MIB;
+
+/// Without the page cache mergerfs writes fastest. By default it keeps 4 GiB of a device free.
+const MERGERFS_OPTIONS: &str = "allow_other,cache.files=off,minfreespace=0";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Contender {
@@ -28,6 +32,8 @@ pub enum Contender {
     Xfs,
     Ext4,
     Btrfs,
+    Mergerfs,
+    Fuse2fs,
     Raw,
     Direct,
     Hybrid,
@@ -37,12 +43,14 @@ pub enum Contender {
 pub const EMBEDDED: Contender = Contender::Embedded(None);
 pub const PEERS: [Contender; 3] = [Contender::Xfs, Contender::Ext4, Contender::Btrfs];
 
-pub const NAMED: [(&str, Contender, &str); 12] = [
+pub const NAMED: [(&str, Contender, &str); 14] = [
     ("embedded", EMBEDDED, "The engine, called in-process"),
     ("mount", Contender::Mount, "The engine through wsb-fuse"),
     ("xfs", Contender::Xfs, "Kernel peer"),
     ("ext4", Contender::Ext4, "Kernel peer"),
     ("btrfs", Contender::Btrfs, "Kernel peer"),
+    ("mergerfs", Contender::Mergerfs, "FUSE peer: mergerfs over XFS"),
+    ("fuse2fs", Contender::Fuse2fs, "FUSE peer: ext4 in user space"),
     ("raw", Contender::Raw, "The bare device with a deep queue; aligned one-file workloads only"),
     ("direct", Contender::Direct, "XFS with O_DIRECT and read-modify-write"),
     ("hybrid", Contender::Hybrid, "XFS, buffered below 1 MiB and direct from there"),
@@ -94,15 +102,17 @@ fn wsb_fuse() -> Result<PathBuf> {
 }
 
 impl Contender {
-    /// The kernel file system underneath, with its mkfs options and mount options.
+    /// The kernel's format underneath, with its mkfs options and mount options.
     ///
     /// Nothing may discard, which would punch holes in the scratch image, or initialise lazily,
     /// which would run beside the workload.
     fn kernel(&self) -> Option<(&'static str, &'static [&'static str], &'static str)> {
         const EXT4: &str = "nodiscard,lazy_itable_init=0,lazy_journal_init=0";
         match self {
-            Self::Xfs | Self::Direct | Self::Hybrid => Some(("xfs", &["-qfK"], "defaults")),
-            Self::Ext4 => Some(("ext4", &["-qF", "-E", EXT4], "defaults")),
+            Self::Xfs | Self::Direct | Self::Hybrid | Self::Mergerfs => {
+                Some(("xfs", &["-qfK"], "defaults"))
+            }
+            Self::Ext4 | Self::Fuse2fs => Some(("ext4", &["-qF", "-E", EXT4], "defaults")),
             Self::Btrfs => Some(("btrfs", &["-qfK"], "nodiscard")),
             _ => None,
         }
@@ -117,7 +127,35 @@ impl Contender {
         } else if *self == Self::Mount {
             wsb_fuse()?;
         }
+        if matches!(self, Self::Mergerfs | Self::Fuse2fs) {
+            let found = command(self.to_string()).arg("-V").output();
+            found.with_context(|| format!("install {self}, or leave it out with --on"))?;
+        }
         Ok(())
+    }
+
+    /// Whether an unchanged program can use the contender.
+    pub fn suits_programs(&self) -> bool {
+        !matches!(self, Self::Embedded(_) | Self::Raw | Self::Direct | Self::Hybrid)
+    }
+
+    /// The device for `contenders`, if any of them needs one.
+    pub fn scratch_for<'a>(
+        contenders: impl IntoIterator<Item = &'a Self>,
+        options: &scratch::Options,
+    ) -> Result<Option<Scratch>> {
+        let needs_device = contenders.into_iter().any(|each| !matches!(each, Self::Directory(_)));
+        needs_device.then(|| Scratch::new(options)).transpose()
+    }
+
+    /// Makes an empty place for one run.
+    pub fn prepare(&self, scratch: Option<&Scratch>) -> Result<Place> {
+        if let Self::Directory(parent) = self {
+            return Ok(Place::Directory(TempDir::with_prefix_in("wsb-bench-", parent)?));
+        }
+        let scratch = scratch.context("there is no device")?;
+        self.format(scratch)?;
+        Ok(Place::Device(scratch.path.clone()))
     }
 
     pub fn format(&self, scratch: &Scratch) -> Result<()> {
@@ -140,13 +178,26 @@ impl Contender {
             Self::Directory(_) => return unmounted(Access::Buffered),
             _ => {}
         }
-        // Not a `TempDir`, which would empty a file system that failed to unmount.
-        let point = tempfile::TempDir::with_prefix("wsb-bench-")?.keep();
-        let mut mount = Mount { point, daemon: None };
-        if let Some((name, _, options)) = self.kernel() {
+        let mut mount = Mount::new()?;
+        if *self == Self::Fuse2fs {
+            let mut daemon = command("fuse2fs");
+            daemon.arg(place).arg(&mount.point).args(["-f", "-o", "big_writes"]);
+            mount.start_daemon(&mut daemon)?;
+        } else if let Some((name, _, options)) = self.kernel() {
             run(command("mount").args(["-t", name, "-o", options]).arg(place).arg(&mount.point))?;
         } else {
-            mount.start_daemon(place, memory_bytes)?;
+            let mut daemon = command(wsb_fuse()?);
+            daemon.args(["mount", "--foreground", "-o", "allow_other", "--memory"]);
+            daemon.arg(memory_bytes.to_string()).arg(place).arg(&mount.point);
+            mount.start_daemon(&mut daemon)?;
+            mount.is_ours = true;
+        }
+        if *self == Self::Mergerfs {
+            let lower = std::mem::replace(&mut mount, Mount::new()?);
+            let mut daemon = command("mergerfs");
+            daemon.args(["-f", "-o", MERGERFS_OPTIONS]).arg(&lower.point).arg(&mount.point);
+            mount.lower = Some(Box::new(lower));
+            mount.start_daemon(&mut daemon)?;
         }
         let access = match self {
             Self::Direct => Access::Direct { threshold_bytes: 0 },
@@ -154,6 +205,21 @@ impl Contender {
             _ => Access::Buffered,
         };
         Ok(Mounted { access, root: mount.point.clone(), mount: Some(mount) })
+    }
+}
+
+/// What a contender is given for one run.
+pub enum Place {
+    Device(PathBuf),
+    Directory(TempDir),
+}
+
+impl Place {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Device(path) => path,
+            Self::Directory(directory) => directory.path(),
+        }
     }
 }
 
@@ -165,9 +231,11 @@ pub struct Mounted {
 }
 
 impl Mounted {
-    /// The peak memory and the counters of the daemon, if there is one.
+    /// The peak memory and the counters of our daemon, if there is one.
     pub fn daemon_figures(&self) -> Result<Option<(u64, serde_json::Value)>> {
-        let Some(Mount { daemon: Some(daemon), point }) = &self.mount else { return Ok(None) };
+        let Some(Mount { daemon: Some(daemon), point, is_ours: true, .. }) = &self.mount else {
+            return Ok(None);
+        };
         let stats = run(command(wsb_fuse()?).args(["stats", "--json"]).arg(point))?;
         let peak_bytes = crate::machine::peak_resident_bytes(daemon.0.id())?;
         Ok(Some((peak_bytes, serde_json::from_str(&stats)?)))
@@ -181,16 +249,24 @@ impl Mounted {
 struct Mount {
     point: PathBuf,
     daemon: Option<Running>,
+    /// Whether the daemon is `wsb-fuse`.
+    is_ours: bool,
+    /// The mount that this one is stacked on, which is dropped after it.
+    lower: Option<Box<Mount>>,
 }
 
 impl Mount {
-    fn start_daemon(&mut self, device: &Path, memory_bytes: u64) -> Result<()> {
-        let mut mount = command(wsb_fuse()?);
-        mount.args(["mount", "--foreground", "--memory", &memory_bytes.to_string()]);
-        let mut daemon = Running(mount.arg(device).arg(&self.point).stdout(Stdio::null()).spawn()?);
+    fn new() -> Result<Self> {
+        // Not a `TempDir`, which would empty a file system that failed to unmount.
+        let point = TempDir::with_prefix("wsb-bench-")?.keep();
+        Ok(Self { point, daemon: None, is_ours: false, lower: None })
+    }
+
+    fn start_daemon(&mut self, mount: &mut Command) -> Result<()> {
+        let mut daemon = Running(mount.stdout(Stdio::null()).spawn()?);
         while !self.is_mounted() {
             if let Some(status) = daemon.0.try_wait()? {
-                bail!("wsb-fuse mount ended with {status}");
+                bail!("{} ended with {status}", mount.get_program().display());
             }
             check_interrupt()?;
             std::thread::sleep(Duration::from_millis(5));
@@ -206,12 +282,15 @@ impl Mount {
     }
 
     fn unmount(&mut self) -> Result<()> {
-        if let Some(mut daemon) = self.daemon.take() {
+        let daemon = self.daemon.take();
+        if self.is_ours && daemon.is_some() {
             run(command(wsb_fuse()?).arg("umount").arg(&self.point))?;
-            let status = daemon.0.wait()?;
-            ensure!(status.success(), "wsb-fuse mount ended with {status}");
         } else if self.is_mounted() {
             run(command("umount").arg(&self.point))?;
+        }
+        if let Some(mut daemon) = daemon {
+            let status = daemon.0.wait()?;
+            ensure!(status.success(), "the daemon ended with {status}");
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! `wsb-bench`: times WSBuffer beside kernel file systems and the raw device.
 //!
 //! ```text
-//! main, goals, scale         the commands, and the targets that they judge
+//! main, goals                the commands, and the targets that they judge
+//! scale, programs            the commands for many files and for real programs
 //! report, chart              tables, JSON and SVG
 //! session                    rounds of runs on a `scratch` device, for each `contender`
 //! worker                     one phase of a run in its own process: `execute` or `verify`
@@ -17,6 +18,7 @@ mod goals;
 mod machine;
 mod plan;
 mod process;
+mod programs;
 mod report;
 mod scale;
 mod scratch;
@@ -63,6 +65,10 @@ enum Command {
     Ablations(session::Options),
     /// Check creates, lookups, opening and recovery with millions of files
     Scale(scale::Options),
+    /// Time mmap, tar, git, SQLite, PostgreSQL and RocksDB
+    Programs(programs::Options),
+    #[command(hide = true)]
+    TouchMapped { file: PathBuf },
     #[command(hide = true)]
     Worker { job: String },
     #[command(hide = true)]
@@ -128,6 +134,8 @@ fn dispatch(command: Command) -> Result<bool> {
             compete(heats.collect::<Result<_>>()?, &[], &options)
         }
         Command::Scale(options) => scale::run(options),
+        Command::Programs(options) => programs::compare(&options).map(|()| true),
+        Command::TouchMapped { file } => programs::touch_mapped(&file).map(|()| true),
         Command::Worker { job } => worker::Job::serve(&job).map(|()| true),
         Command::ScaleWriter { device, memory_bytes, first_file } => {
             scale::write_until_killed(&device, memory_bytes, first_file).map(|()| true)

@@ -104,8 +104,7 @@ pub fn run(mut heats: Vec<Heat>, options: &Options) -> Result<Results> {
     }
     let earlier = options.earlier.as_deref().map(report::load).transpose()?;
     options.output.as_deref().map(report::make_directory).transpose()?;
-    let needs_device = contenders.iter().any(|each| !matches!(each, Contender::Directory(_)));
-    let scratch = needs_device.then(|| Scratch::new(&options.scratch)).transpose()?;
+    let scratch = Contender::scratch_for(contenders, &options.scratch)?;
 
     let runs: usize = heats.iter().map(|heat| heat.contenders.len()).sum();
     let progress = report::progress(runs as u64 * u64::from(options.rounds.unwrap_or(ROUNDS)));
@@ -162,15 +161,8 @@ fn run_once(
     contender: &Contender,
     scratch: Option<&Scratch>,
 ) -> Result<Figures> {
-    let directory;
-    let place = if let Contender::Directory(parent) = contender {
-        directory = tempfile::TempDir::with_prefix_in("wsb-bench-", parent)?;
-        directory.path()
-    } else {
-        let scratch = scratch.context("there is no device")?;
-        contender.format(scratch)?;
-        &scratch.path
-    };
+    let prepared = contender.prepare(scratch)?;
+    let place = prepared.path();
     let payload_seed = fastrand::u64(..);
     let run_phase = |phase: Phase| -> Result<Option<Figures>> {
         let mounted = contender.mount(place, workload.memory_bytes())?;

@@ -25,12 +25,27 @@ fn a_run_on_a_directory_reports_in_every_form_and_leaves_nothing() {
 }
 
 #[test]
+fn a_program_is_timed_step_by_step_and_leaves_nothing() {
+    let [place, tree] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    fs::write(tree.path().join("main.c"), "int main;").unwrap();
+    let on = format!("--on=dir={}", place.path().display());
+    let from = format!("--tree={}", tree.path().display());
+    let run = wsb_bench(&["programs", "tar", "--rounds=1", &on, &from]);
+    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+    let table = String::from_utf8(run.stdout).unwrap();
+    assert_eq!(table.lines().filter(|row| row.starts_with("| tar")).count(), 2, "{table}");
+    assert_eq!(fs::read_dir(place.path()).unwrap().count(), 0);
+}
+
+#[test]
 fn bad_arguments_are_refused_with_their_cause() {
     for (arguments, cause) in [
         (&["run", "nonesuch"][..], "no such workload"),
         (&["run", "--on=zfs"], "no such contender"),
         (&["run", "--device=no-such-device"], "--destroy"),
         (&["run", "--size=big"], "not a size"),
+        (&["programs", "--on=raw"], "has no directory"),
+        (&["programs", "emacs"], "possible values"),
         (&["targets", "--only=restart"], "has no row"),
     ] {
         let run = wsb_bench(arguments);
