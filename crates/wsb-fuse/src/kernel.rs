@@ -54,12 +54,15 @@ impl Release {
         self >= Self(6, 18)
     }
 
-    /// Whether a direct write drops the pages that a racing read or fault has just cached.
+    /// Whether a direct write drops the pages that a racing read or fault has just cached
+    /// (commit b359af8275a9). In 7.2 an `O_APPEND` write drops the wrong ones, until commit
+    /// 26d7e1f5c407. Stable releases that have these fixes are not told from those that lack them.
     fn invalidates_after_direct_write(self) -> bool {
-        self >= Self(6, 19)
+        self >= Self(6, 19) && self != Self(7, 2)
     }
 
-    /// Whether that also holds for a write that completes after its system call.
+    /// Whether that also holds for a write that completes after its system call (commit
+    /// 2b0408d0284f, which is in 7.2 and caused its fault).
     fn invalidates_after_asynchronous_write(self) -> bool {
         self >= Self(7, 3)
     }
@@ -82,6 +85,16 @@ impl Release {
         let skips_opendir = agreed.contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
         Ok(Features { direct_handles, skips_opendir })
     }
+}
+
+/// Lets the kernel read one whole request ahead on a mount, where the handshake allows 128 KiB.
+/// Further ahead is no faster: the reader's own core is then the limit.
+pub fn widen_read_ahead(device_number: u64) {
+    let (major, minor) = (rustix::fs::major(device_number), rustix::fs::minor(device_number));
+    let suffix = if major == 0 { "" } else { "-fuseblk" };
+    let setting = format!("/sys/class/bdi/{major}:{minor}{suffix}/read_ahead_kb");
+    // Only root may, and not in every container.
+    _ = std::fs::write(setting, (REQUEST_BYTES_MAX >> 10).to_string());
 }
 
 impl FromStr for Release {
@@ -108,5 +121,13 @@ mod tests {
         assert!(release("6.18-rc1").passes_sync_on());
         assert!(release("10.0").passes_sync_on());
         assert!("6".parse::<Release>().is_err());
+    }
+
+    #[test]
+    fn direct_handles_skip_the_release_that_mishandles_appends() {
+        let releases = [(6, 18), (6, 19), (7, 1), (7, 2), (7, 3)];
+        let are_coherent =
+            releases.map(|(major, minor)| Release(major, minor).invalidates_after_direct_write());
+        assert_eq!(are_coherent, [false, true, true, false, true]);
     }
 }

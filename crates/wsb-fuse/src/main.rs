@@ -4,6 +4,7 @@
 //! commands     one file per verb
 //! daemon       the life of a mount: detaching, signals, shutdown
 //! translator   FUSE requests to calls of wsb-core
+//! crew         which threads wait for requests, and on which cores
 //! control      how commands talk to a running daemon
 //! latency      how long requests take
 //! findings     the report of a check or a scrub
@@ -13,6 +14,7 @@
 
 mod commands;
 mod control;
+mod crew;
 mod daemon;
 mod findings;
 mod kernel;

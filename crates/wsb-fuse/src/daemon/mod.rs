@@ -4,6 +4,7 @@ mod allocator;
 pub mod background;
 mod panic;
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, mpsc};
@@ -15,6 +16,7 @@ use signal_hook::iterator::Signals;
 use wsb_core::{Options, Volume};
 
 use crate::control::{Listener, Notice};
+use crate::crew::Crew;
 use crate::mounting::{Mount, MountOptions, Route};
 use crate::translator::{Requests, Translator};
 
@@ -65,11 +67,21 @@ impl Daemon {
         let name = std::path::absolute(&devices[0])?;
         // A relative path would still lead to the directory under the mount.
         let directory = directory.canonicalize()?;
+        let crew = Arc::new(Crew::default());
         let session = route
-            .attach(Requests(Arc::clone(&translator)), &name, &directory, options)
+            .attach(
+                Requests(Arc::clone(&translator), Arc::clone(&crew)),
+                &name,
+                &directory,
+                options,
+            )
             .with_context(|| format!("cannot mount on {}", directory.display()))?;
         translator.notify_through(session.notifier());
+        if options.escorts {
+            crew.start_escorting(session.as_fd().try_clone_to_owned()?)?;
+        }
         let mount = Mount::require(&directory)?;
+        crate::kernel::widen_read_ahead(mount.device_number);
 
         let (unmounted, events) = mpsc::channel();
         let signalled = unmounted.clone();

@@ -15,11 +15,7 @@ use rustix::process::{getegid, geteuid};
 
 use super::loop_device::LoopDevice;
 use super::{MountOptions, SUBTYPE};
-
-/// Threads that serve requests. They block in `fsync` and on device reads, so a small machine
-/// needs more than it has cores, and each keeps 2 MiB of buffers outside `--memory`.
-const THREADS_MIN: usize = 8;
-const THREADS_MAX: usize = 12;
+use crate::crew::Crew;
 
 /// The way in which this process can mount.
 pub enum Route {
@@ -69,9 +65,8 @@ impl Route {
         directory: &Path,
         options: &MountOptions,
     ) -> Result<Session<F>> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut config = Config::default();
-        config.n_threads = Some(cores.clamp(THREADS_MIN, THREADS_MAX));
+        config.n_threads = Some(Crew::size());
         config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
         match self {
             Self::Block(connection, source) => {

@@ -22,6 +22,8 @@ pub struct MountOptions {
     pub allow_other: bool,
     /// Whether the engine may use io_uring.
     pub io_uring: bool,
+    /// Whether a thread may follow a busy caller, or poll for its requests.
+    pub escorts: bool,
     /// The newest release whose features may be used.
     pub kernel: Release,
 }
@@ -30,7 +32,7 @@ impl MountOptions {
     /// Applies the words in order, so that a later one overrides an earlier one.
     pub fn parse(words: &[String]) -> anyhow::Result<Self> {
         let (flags, kernel) = (MountFlags::empty(), Release::running());
-        let mut options = Self { flags, allow_other: false, io_uring: true, kernel };
+        let mut options = Self { flags, allow_other: false, io_uring: true, escorts: true, kernel };
         for word in words {
             options.apply(word).map_err(anyhow::Error::msg)?;
         }
@@ -51,13 +53,14 @@ impl MountOptions {
         } else {
             match word {
                 "allow_other" => self.allow_other = true,
+                "no_escort" => self.escorts = false,
                 "no_io_uring" => self.io_uring = false,
                 "" | "defaults" | "default_permissions" => {}
                 _ => {
                     let generic = FLAG_WORDS.map(|(set, clear, _)| format!("{set}, {clear}"));
                     return Err(format!(
                         "unknown mount option '{word}'; the options are allow_other, {}, \
-                         no_io_uring and kernel=RELEASE",
+                         no_escort, no_io_uring and kernel=RELEASE",
                         generic.join(", ")
                     ));
                 }

@@ -11,6 +11,7 @@ use wsb_core::{BLOCK_BYTES, FileType as NodeType, InodeId, Metadata, NewNode};
 
 use super::data::Position;
 use super::{Refusal, Result, Translator, convert};
+use crate::crew::{Crew, Origin, Turn};
 
 /// Every change passes through this kernel, so it may keep names and attributes for long.
 const CACHE_TIME: Duration = Duration::from_secs(24 * 60 * 60);
@@ -19,18 +20,28 @@ const GENERATION: Generation = Generation(0);
 /// Open files are found by their inode.
 const HANDLE: FileHandle = FileHandle(0);
 const NAME_BYTES_MAX: u32 = 255;
+/// A read of this size for the page cache is taken to run ahead of its reader.
+const READ_AHEAD_BYTES_MIN: u32 = 256 << 10;
 
 /// The file system that fuser sees.
-pub struct Requests(pub Arc<Translator>);
+pub struct Requests(pub Arc<Translator>, pub Arc<Crew>);
 
-/// Sends `$reply` the outcome's error, or else evaluates `$send` with its value.
+impl Requests {
+    /// Begins a request whose caller waits. Every handler begins a turn before it does any work.
+    fn begin(&self, request: &Request) -> Turn<'_> {
+        self.1.begin(Origin::Waiting(request.pid()))
+    }
+}
+
+/// Finishes `$turn`: sends `$reply` the outcome's error, or else evaluates `$send` with its value.
 macro_rules! answer {
-    ($reply:ident, $outcome:expr, $value:pat => $send:expr) => {
-        match $outcome {
+    ($turn:expr, $reply:ident, $outcome:expr, $value:pat => $send:expr) => {{
+        let (turn, outcome) = ($turn, $outcome);
+        turn.finish(|| match outcome {
             Ok($value) => $send,
             Err(error) => $reply.error(Refusal::from(error).into()),
-        }
-    };
+        });
+    }};
 }
 
 fn id(inode: INodeNo) -> InodeId {
@@ -46,19 +57,19 @@ fn new_node(file_type: NodeType, mode: Mode, umask: Mode, owner: Owner) -> NewNo
     NewNode { file_type, mode: mode.bits(), umask: umask.bits(), uid, gid, rdev: 0, target: &[] }
 }
 
-fn send_entry(reply: ReplyEntry, outcome: Result<Metadata>) {
-    answer!(reply, outcome, node => reply.entry(&CACHE_TIME, &convert::attributes(&node), GENERATION));
+fn send_entry(turn: Turn<'_>, reply: ReplyEntry, outcome: Result<Metadata>) {
+    answer!(turn, reply, outcome, node => reply.entry(&CACHE_TIME, &convert::attributes(&node), GENERATION));
 }
 
-fn send_created(reply: ReplyCreate, outcome: Result<(Metadata, FopenFlags)>) {
-    answer!(reply, outcome, (file, flags) => {
+fn send_created(turn: Turn<'_>, reply: ReplyCreate, outcome: Result<(Metadata, FopenFlags)>) {
+    answer!(turn, reply, outcome, (file, flags) => {
         reply.created(&CACHE_TIME, &convert::attributes(&file), GENERATION, HANDLE, flags);
     });
 }
 
 /// A caller with no room asks for the size.
-fn send_xattr(reply: ReplyXattr, room_bytes: u32, outcome: Result<Vec<u8>>) {
-    answer!(reply, outcome, value => match room_bytes as usize {
+fn send_xattr(turn: Turn<'_>, reply: ReplyXattr, room_bytes: u32, outcome: Result<Vec<u8>>) {
+    answer!(turn, reply, outcome, value => match room_bytes as usize {
         0 => reply.size(value.len() as u32),
         room_bytes if room_bytes < value.len() => reply.error(Errno::ERANGE),
         _ => reply.data(&value),
@@ -79,37 +90,51 @@ impl Filesystem for Requests {
         _ = self.0.close();
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let turn = self.begin(request);
         let space = self.0.space();
         let block_bytes = BLOCK_BYTES as u32;
         let blocks = |bytes| bytes / u64::from(block_bytes);
         let (total, free) = (blocks(space.total_bytes), blocks(space.available_bytes));
         let (files, free_files) = (space.files + space.available_files, space.available_files);
-        reply.statfs(total, free, free, files, free_files, block_bytes, NAME_BYTES_MAX, block_bytes);
+        turn.finish(|| {
+            reply.statfs(total, free, free, files, free_files, block_bytes, NAME_BYTES_MAX, block_bytes);
+        });
     }
 
-    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
-        answer!(reply, self.0.sync_volume(), () => reply.ok());
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.sync_volume(), () => reply.ok());
     }
 
     // Names
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let turn = self.begin(request);
         match self.0.lookup(id(parent), name).transpose() {
-            Some(outcome) => send_entry(reply, outcome),
-            None => reply.entry(&CACHE_TIME, &convert::ABSENT, GENERATION),
+            Some(outcome) => send_entry(turn, reply, outcome),
+            None => turn.finish(|| reply.entry(&CACHE_TIME, &convert::ABSENT, GENERATION)),
         }
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, _lookups: u64) {
+        let turn = self.1.begin(Origin::Gone);
         self.0.nameless.release(id(inode));
+        turn.finish(|| ());
+    }
+
+    fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
+        let turn = self.1.begin(Origin::Gone);
+        inodes.iter().for_each(|inode| self.0.nameless.release(id(inode.ino())));
+        turn.finish(|| ());
     }
 
     fn mknod(
         &self, request: &Request, parent: INodeNo, name: &OsStr, kind: FileType, mode: Mode,
         umask: Mode, rdev: u32, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyEntry,
     ) {
-        send_entry(reply, convert::node_type(kind).and_then(|file_type| {
+        let turn = self.begin(request);
+        send_entry(turn, reply, convert::node_type(kind).and_then(|file_type| {
             let node = NewNode { rdev, ..new_node(file_type, mode, umask, owner) };
             self.0.make(request.into(), id(parent), name, node)
         }));
@@ -119,87 +144,99 @@ impl Filesystem for Requests {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: Mode, umask: Mode,
         owner: Owner, _: &[SecurityContext<'_>], reply: ReplyEntry,
     ) {
+        let turn = self.begin(request);
         let node = new_node(NodeType::Directory, mode, umask, owner);
-        send_entry(reply, self.0.make(request.into(), id(parent), name, node));
+        send_entry(turn, reply, self.0.make(request.into(), id(parent), name, node));
     }
 
     fn symlink(
         &self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner,
         _: &[SecurityContext<'_>], reply: ReplyEntry,
     ) {
+        let turn = self.begin(request);
         let node = new_node(NodeType::Symlink, Mode::from_bits_retain(0o777), Mode::empty(), owner);
         let node = NewNode { target: target.as_os_str().as_bytes(), ..node };
-        send_entry(reply, self.0.make(request.into(), id(parent), name, node));
+        send_entry(turn, reply, self.0.make(request.into(), id(parent), name, node));
     }
 
     fn create(
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: Mode, umask: Mode,
         flags: OpenFlags, _: bool, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyCreate,
     ) {
+        let turn = self.begin(request);
         let node = new_node(NodeType::File, mode, umask, owner);
-        send_created(reply, self.0.create(request.into(), id(parent), Some(name), node, flags));
+        send_created(turn, reply, self.0.create(request.into(), id(parent), Some(name), node, flags));
     }
 
     fn tmpfile(
         &self, request: &Request, parent: INodeNo, mode: Mode, umask: Mode, flags: OpenFlags,
         _: bool, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyCreate,
     ) {
+        let turn = self.begin(request);
         let node = new_node(NodeType::File, mode, umask, owner);
-        send_created(reply, self.0.create(request.into(), id(parent), None, node, flags));
+        send_created(turn, reply, self.0.create(request.into(), id(parent), None, node, flags));
     }
 
-    fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        send_entry(reply, self.0.link(id(inode), id(parent), name));
+    fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let turn = self.begin(request);
+        send_entry(turn, reply, self.0.link(id(inode), id(parent), name));
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let turn = self.begin(request);
         let outcome = self.0.remove_name(|inodes| inodes.unlink(id(parent), name));
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let turn = self.begin(request);
         let outcome = self.0.remove_name(|inodes| inodes.remove_dir(id(parent), name));
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
     fn rename(
-        &self, _: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
+        &self, request: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
+        let turn = self.begin(request);
         let outcome = convert::rename_mode(flags)
             .and_then(|mode| self.0.rename((id(parent), name), (id(new_parent), new_name), mode));
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
-    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
-        answer!(reply, self.0.read_link(id(inode)), target => reply.data(&target));
+    fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.read_link(id(inode)), target => reply.data(&target));
     }
 
     // Directories
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+    fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let turn = self.begin(request);
         if self.0.features().skips_opendir {
             // The kernel stops asking, and caches listings.
-            reply.error(Errno::ENOSYS);
+            turn.finish(|| reply.error(Errno::ENOSYS));
         } else {
-            reply.opened(HANDLE, FopenFlags::empty());
+            turn.finish(|| reply.opened(HANDLE, FopenFlags::empty()));
         }
     }
 
     fn readdir(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory,
+        &self, request: &Request, inode: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory,
     ) {
+        let turn = self.begin(request);
         let outcome = self.0.list(id(inode), cookie, |entry| {
             let kind = convert::kind(entry.file_type);
             reply.add(INodeNo(entry.id.0), entry.cookie, kind, &entry.name)
         });
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
     fn readdirplus(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, cookie: u64,
+        &self, request: &Request, inode: INodeNo, _: FileHandle, cookie: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
+        let turn = self.begin(request);
         let outcome = self.0.list(id(inode), cookie, |entry| {
             match self.0.volume.inodes().metadata(entry.id) {
                 Ok(node) => {
@@ -213,24 +250,27 @@ impl Filesystem for Requests {
                 }
             }
         });
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
-    fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(reply, self.0.volume.inodes().sync(id(inode)), () => reply.ok());
+    fn fsyncdir(&self, request: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.volume.inodes().sync(id(inode)), () => reply.ok());
     }
 
     // Attributes
 
-    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let turn = self.begin(request);
         let outcome = self.0.volume.inodes().metadata(id(inode));
-        answer!(reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+        answer!(turn, reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
     }
 
     fn statx(
-        &self, _: &Request, inode: INodeNo, _: Option<FileHandle>, _: StatxMask, reply: ReplyStatx,
+        &self, request: &Request, inode: INodeNo, _: Option<FileHandle>, _: StatxMask, reply: ReplyStatx,
     ) {
-        answer!(reply, self.0.volume.inodes().metadata(id(inode)), node => {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.volume.inodes().metadata(id(inode)), node => {
             let basic = StatxAttr::from(convert::attributes(&node));
             reply.statx(&CACHE_TIME, &StatxAttr { btime: Some(node.created), ..basic });
         });
@@ -240,52 +280,62 @@ impl Filesystem for Requests {
         &self, request: &Request, inode: INodeNo, changes: SetAttr, _: Option<FileHandle>,
         drops_set_id: bool, reply: ReplyAttr,
     ) {
+        let turn = self.begin(request);
         let outcome = self.0.set_attributes(request.into(), id(inode), &changes, drops_set_id);
-        answer!(reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+        answer!(turn, reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
     }
 
-    fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        send_xattr(reply, room, self.0.get_xattr(id(inode), name));
+    fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let turn = self.begin(request);
+        send_xattr(turn, reply, room, self.0.get_xattr(id(inode), name));
     }
 
     fn listxattr(&self, request: &Request, inode: INodeNo, room: u32, reply: ReplyXattr) {
-        send_xattr(reply, room, self.0.list_xattrs(request.into(), id(inode)));
+        let turn = self.begin(request);
+        send_xattr(turn, reply, room, self.0.list_xattrs(request.into(), id(inode)));
     }
 
     fn setxattr(
-        &self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: XattrFlags, _: u32,
+        &self, request: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: XattrFlags, _: u32,
         drops_set_gid: bool, reply: ReplyEmpty,
     ) {
+        let turn = self.begin(request);
         let mode = convert::xattr_mode(flags);
         let outcome = self.0.set_xattr(id(inode), name, value, mode, drops_set_gid);
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
-    fn removexattr(&self, _: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(reply, self.0.remove_xattr(id(inode), name), () => reply.ok());
+    fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.remove_xattr(id(inode), name), () => reply.ok());
     }
 
     // Open files
 
-    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        answer!(reply, self.0.open(id(inode), flags), mode => reply.opened(HANDLE, mode));
+    fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.open(id(inode), flags), mode => reply.opened(HANDLE, mode));
     }
 
     fn release(
         &self, _: &Request, inode: INodeNo, _: FileHandle, flags: OpenFlags, _: Option<LockOwner>,
         _: bool, reply: ReplyEmpty,
     ) {
+        let turn = self.1.begin(Origin::Gone);
         self.0.open_files.remove(id(inode), flags);
-        reply.ok();
+        turn.finish(|| reply.ok());
     }
 
     fn read(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32, flags: OpenFlags,
-        lock_owner: Option<LockOwner>, reply: ReplyData,
+        &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32,
+        flags: OpenFlags, lock_owner: Option<LockOwner>, reply: ReplyData,
     ) {
         // Only a read into the caller's own buffer names a lock owner.
-        self.0.read(position(inode, offset), size as usize, flags, lock_owner.is_none(), |outcome| {
-            answer!(reply, outcome, data => reply.data(data));
+        let fills_cache = lock_owner.is_none();
+        let runs_ahead = fills_cache && size >= READ_AHEAD_BYTES_MIN;
+        let turn = if runs_ahead { self.1.begin(Origin::Working(request.pid())) } else { self.begin(request) };
+        self.0.read(position(inode, offset), size as usize, flags, fills_cache, |outcome| {
+            answer!(turn, reply, outcome, data => reply.data(data));
         });
     }
 
@@ -293,28 +343,32 @@ impl Filesystem for Requests {
         &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, data: &[u8],
         kind: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
+        let turn = self.begin(request);
         let outcome = self.0.write(request.into(), position(inode, offset), data, kind, flags);
-        answer!(reply, outcome, written_bytes => reply.written(written_bytes as u32));
+        answer!(turn, reply, outcome, written_bytes => reply.written(written_bytes as u32));
     }
 
-    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, only_data: bool, reply: ReplyEmpty) {
-        answer!(reply, self.0.sync_file(id(inode), only_data), () => reply.ok());
+    fn fsync(&self, request: &Request, inode: INodeNo, _: FileHandle, only_data: bool, reply: ReplyEmpty) {
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.sync_file(id(inode), only_data), () => reply.ok());
     }
 
     fn fallocate(
         &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, length: u64,
         flags: FallocateFlags, reply: ReplyEmpty,
     ) {
+        let turn = self.begin(request);
         let outcome = convert::allocation(flags)
             .and_then(|how| self.0.allocate(request.into(), position(inode, offset), length, how));
-        answer!(reply, outcome, () => reply.ok());
+        answer!(turn, reply, outcome, () => reply.ok());
     }
 
     fn lseek(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, whence: Whence,
+        &self, request: &Request, inode: INodeNo, _: FileHandle, offset: u64, whence: Whence,
         reply: ReplyLseek,
     ) {
-        answer!(reply, self.0.seek(position(inode, offset), whence), found => reply.offset(found));
+        let turn = self.begin(request);
+        answer!(turn, reply, self.0.seek(position(inode, offset), whence), found => reply.offset(found));
     }
 
     fn copy_file_range(
@@ -322,7 +376,8 @@ impl Filesystem for Requests {
         target: INodeNo, _: FileHandle, target_offset: u64, length: u64, _: CopyFileRangeFlags,
         reply: ReplyCopyFileRange,
     ) {
+        let turn = self.begin(request);
         let (from, to) = (position(source, source_offset), position(target, target_offset));
-        answer!(reply, self.0.copy(request.into(), from, to, length), bytes => reply.copied(bytes));
+        answer!(turn, reply, self.0.copy(request.into(), from, to, length), bytes => reply.copied(bytes));
     }
 }
