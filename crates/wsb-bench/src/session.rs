@@ -15,15 +15,17 @@ use crate::{machine, report};
 
 const ROUNDS: u32 = 3;
 /// Repeats guard against a stall in a short run. A long one has averaged its noise out.
-const ENOUGH_SECONDS: f64 = 6.0;
+const ENOUGH_SECONDS: f64 = 3.0;
+/// A peer that is this far behind another after two rounds will not set the mark in a third.
+const BEATEN_RATIO: f64 = 1.2;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The contenders, separated by commas; `wsb-bench list` names them
     #[arg(long, visible_alias = "contenders", value_name = "CONTENDER", value_delimiter = ',')]
     pub on: Vec<Contender>,
-    /// How many times each contender runs; the best counts [default: 3, or until it has been
-    /// timed for 6 s]
+    /// How many times each contender runs; the best counts [default: 3; fewer for one that has
+    /// been timed for 3 s, and 2 for a peer that is well behind another]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// Write results.json and SVG charts into this directory
@@ -85,6 +87,15 @@ impl Outcome {
             PEERS.into_iter().filter_map(|peer| self.value(&peer, metric).map(|v| (peer, v)));
         peers.reduce(|best, next| if metric.advantage(next.1, best.1) > 1.0 { next } else { best })
     }
+
+    /// Whether another round of the contender at `place` could change a ratio.
+    fn is_open(&self, place: usize, contender: &Contender) -> bool {
+        let rounds = &self.entries[place].rounds;
+        let rates = self.best_peer(Metric::Calls).zip(Metric::Calls.over(rounds));
+        let is_behind = rates.is_some_and(|((_, best), own)| best > own * BEATEN_RATIO);
+        let is_beaten = PEERS.contains(contender) && rounds.len() >= 2 && is_behind;
+        !is_beaten && rounds.iter().map(|run| run.seconds).sum::<f64>() < ENOUGH_SECONDS
+    }
 }
 
 /// Runs the heats and prints each one's table. A failed heat does not stop the others.
@@ -140,19 +151,21 @@ fn run_heat(
         earlier: false,
         rounds: Vec::new(),
     };
-    let mut entries: Vec<Entry> = heat.contenders.iter().map(entry).collect();
+    let mut outcome =
+        Outcome { entries: heat.contenders.iter().map(entry).collect(), ..Outcome::default() };
     for round in 1..=rounds.unwrap_or(ROUNDS) {
-        for (contender, entry) in heat.contenders.iter().zip(&mut entries) {
+        for (place, contender) in heat.contenders.iter().enumerate() {
             progress.set_message(format!("{} on {contender}, round {round}", heat.workload));
-            let seconds: f64 = entry.rounds.iter().map(|run| run.seconds).sum();
-            if rounds.is_some() || seconds < ENOUGH_SECONDS {
-                let figures = run_once(heat.workload, contender, scratch);
-                entry.rounds.push(figures.with_context(|| contender.to_string())?);
+            if rounds.is_some() || outcome.is_open(place, contender) {
+                // Reading a peer's data back only checks the harness, so once is enough.
+                let verifies = round == 1 || !PEERS.contains(contender);
+                let figures = run_once(heat.workload, contender, scratch, verifies);
+                outcome.entries[place].rounds.push(figures.with_context(|| contender.to_string())?);
             }
             progress.inc(1);
         }
     }
-    Ok(entries)
+    Ok(outcome.entries)
 }
 
 /// Formats, sets up, measures and verifies, with a remount between one phase and the next.
@@ -160,6 +173,7 @@ fn run_once(
     workload: Workload,
     contender: &Contender,
     scratch: Option<&Scratch>,
+    verifies: bool,
 ) -> Result<Figures> {
     let prepared = contender.prepare(scratch)?;
     let place = prepared.path();
@@ -186,6 +200,31 @@ fn run_once(
     };
     run_phase(Phase::Setup)?;
     let figures = run_phase(Phase::Measure)?.context("the worker measured nothing")?;
-    run_phase(Phase::Verify)?;
+    if verifies {
+        run_phase(Phase::Verify)?;
+    }
     Ok(figures)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_peer_that_lost_twice_or_a_long_run_sits_out() {
+        let open = |seconds: [&[f64]; 4]| {
+            let contenders = ["embedded", "xfs", "ext4", "btrfs"];
+            let figures = |&seconds| Figures { calls: 1, seconds, ..Figures::default() };
+            let entries = contenders.iter().zip(seconds).map(|(name, seconds)| Entry {
+                contender: name.to_string(),
+                earlier: false,
+                rounds: seconds.iter().map(figures).collect(),
+            });
+            let outcome = Outcome { entries: entries.collect(), ..Outcome::default() };
+            std::array::from_fn(|place| outcome.is_open(place, &contenders[place].parse().unwrap()))
+        };
+        assert_eq!(open([&[1.0], &[0.1], &[1.0], &[3.0]]), [true, true, true, false]);
+        let two_rounds: [&[f64]; 4] = [&[1.0, 1.0], &[0.5, 0.5], &[1.0, 0.55], &[0.7, 0.7]];
+        assert_eq!(open(two_rounds), [true, true, true, false]);
+    }
 }
