@@ -44,6 +44,8 @@ pub struct Status {
     pub durable_within_ms: u64,
     /// How long the daemon has taken to serve requests.
     pub latencies: Latencies<Histogram>,
+    /// The preload client's traffic.
+    pub client: crate::leases::ClientStats,
     /// The engine's counters.
     #[serde(flatten)]
     pub stats: wsb_core::Stats,

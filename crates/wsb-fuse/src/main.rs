@@ -6,6 +6,7 @@
 //! translator   FUSE requests to calls of wsb-core
 //! crew         which threads wait for requests, and on which cores
 //! control      how commands talk to a running daemon
+//! leases       the queues of preload clients
 //! latency      how long requests take
 //! findings     the report of a check or a scrub
 //! mounting     attaching, finding and removing mounts; mount options
@@ -19,6 +20,7 @@ mod daemon;
 mod findings;
 mod kernel;
 mod latency;
+mod leases;
 mod log;
 mod mounting;
 mod translator;

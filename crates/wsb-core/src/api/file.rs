@@ -140,7 +140,7 @@ impl OpenOptions {
 /// ```
 #[derive(Debug)]
 pub struct File {
-    pin: Pin,
+    pub(super) pin: Pin,
     position: u64,
     readable: bool,
     writable: bool,

@@ -1,6 +1,7 @@
 //! The public API: volumes, paths and open files, the offline check, the scrub, and salvage.
 
 mod check;
+mod escrow;
 mod file;
 mod paths;
 mod salvage;
@@ -8,6 +9,7 @@ mod scrub;
 mod verifier;
 mod volume;
 
+pub use escrow::Escrow;
 pub use file::{File, OpenOptions};
 pub use salvage::SalvageReport;
 #[cfg(all(test, not(feature = "model-check")))]

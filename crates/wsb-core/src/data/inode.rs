@@ -1,5 +1,6 @@
 //! An inode in memory: its attributes, its pages, and the locks that order work on it.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
@@ -17,6 +18,11 @@ use crate::units::{PAGE_BYTES, page_start};
 
 /// The inode, its `Arc` and allocator headers, its place in the table, and a list of changed pages.
 const FOOTPRINT: Footprint = Footprint { heap_bytes: size_of::<Inode>() + 192, cached_frames: 0 };
+
+thread_local! {
+    /// Set while this thread makes a write that a server has already acknowledged.
+    pub(super) static ACKNOWLEDGED_AT: Cell<Option<Timestamp>> = const { Cell::new(None) };
+}
 
 pub(crate) struct Inode {
     pub id: u64,
@@ -162,7 +168,7 @@ impl Inode {
 
     /// Notes a change of content, touching the shared cache line once a clock tick.
     pub(super) fn note_write(&self) {
-        let Timestamp(now) = Timestamp::now();
+        let Timestamp(now) = ACKNOWLEDGED_AT.get().unwrap_or_else(Timestamp::now);
         if self.written_at.load(Relaxed) != now {
             self.written_at.store(now, Relaxed);
         }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::Engine;
-use super::inode::Inode;
-use super::page::{Life, Page, SharedPage};
+use super::inode::{ACKNOWLEDGED_AT, Inode};
+use super::page::{Footprint, Life, Page, SharedPage};
 use super::page_map::PageMap;
+use super::record::Timestamp;
 use crate::error::Result;
 use crate::sync::MutexGuard;
 use crate::units::{PAGE_BLOCKS, first_blocks};
@@ -80,12 +81,30 @@ impl Engine {
         self.usage.retire(page);
     }
 
+    /// Runs writes that were acknowledged at `time`. They may take the available space below
+    /// zero, where an escrow covers it.
+    pub fn as_acknowledged<T>(time: Timestamp, work: impl FnOnce() -> T) -> T {
+        ACKNOWLEDGED_AT.set(Some(time));
+        let outcome = work();
+        ACKNOWLEDGED_AT.set(None);
+        outcome
+    }
+
+    /// Changes how much memory that is not the engine's counts against its limit.
+    pub fn count_foreign_memory(&self, old_bytes: usize, new_bytes: usize) {
+        let footprint = |heap_bytes| Footprint { heap_bytes, ..Footprint::default() };
+        self.usage.replace(footprint(old_bytes), footprint(new_bytes));
+    }
+
     /// Pays for the blocks of `mask` that are not paid for, if the volume has room.
     pub(super) fn try_hold(&self, inode: &Inode, page: &mut Page, mask: u64) -> bool {
         let new = (mask & !page.held).count_ones();
         if new > 0 {
             if !self.store.available.try_take(new.into()) {
-                return false;
+                if ACKNOWLEDGED_AT.get().is_none() {
+                    return false;
+                }
+                self.store.available.adjust(-i64::from(new));
             }
             page.held |= mask;
             inode.held_blocks.fetch_add(new.into(), Relaxed);

@@ -4,6 +4,7 @@ mod check;
 mod detach;
 mod format;
 mod mount;
+mod run;
 mod salvage;
 mod stats;
 mod umount;
@@ -22,6 +23,7 @@ Examples:
   wsb-fuse mount --create 4G demo.img mnt
   wsb-fuse format /dev/nvme1n1 /dev/nvme2n1
   wsb-fuse mount --memory 8G -o allow_other /dev/nvme1n1 /dev/nvme2n1 /data
+  wsb-fuse run redis-server --dir /data
   wsb-fuse stats /data
   wsb-fuse umount /data
 
@@ -38,6 +40,8 @@ enum Verb {
     /// Unmount, and return when everything is durable and the devices are free
     #[command(alias = "unmount")]
     Umount(umount::Arguments),
+    /// Run a program with the client library, which takes its writes and syncs off FUSE
+    Run(run::Arguments),
     /// Verify the structure, the free space and every checksum of an unmounted volume
     Check(check::Arguments),
     /// Copy all that is readable out of a damaged volume, and list what is not
@@ -63,6 +67,7 @@ pub fn run() -> ExitCode {
         Verb::Format(arguments) => format::run(arguments),
         Verb::Mount(arguments) => mount::run(&arguments),
         Verb::Umount(arguments) => umount::run(&arguments),
+        Verb::Run(arguments) => run::run(&arguments),
         Verb::Check(arguments) => check::run(&arguments),
         Verb::Salvage(arguments) => salvage::run(&arguments),
         Verb::Stats(arguments) => stats::run(&arguments),

@@ -74,6 +74,7 @@ fn describe(status: &Status) -> Vec<String> {
             Bytes(stats.memory_limit_bytes)
         ),
     ];
+    lines.extend(status.client.describe());
     lines.extend(stats.devices.iter().map(describe_device));
     lines
 }

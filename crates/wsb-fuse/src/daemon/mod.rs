@@ -76,7 +76,7 @@ impl Daemon {
                 options,
             )
             .with_context(|| format!("cannot mount on {}", directory.display()))?;
-        translator.notify_through(session.notifier());
+        translator.notify_through(session.notifier(), session.as_fd().try_clone_to_owned()?);
         if options.escorts {
             crew.start_escorting(session.as_fd().try_clone_to_owned()?)?;
         }

@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use fuser::SetAttr;
 use rustix::thread::CapabilitySet;
-use wsb_core::{FileType, InodeId, Metadata, SetAttributes, SetTime, XattrMode};
+use wsb_core::{FileType, InodeId, SetAttributes, SetTime, XattrMode};
 
 use super::caller::Caller;
+use super::leasing::Described;
 use super::{Refusal, Result, Translator, convert};
 use crate::control::{INFO_ATTRIBUTE, SOCKET_ATTRIBUTE, STATUS_ATTRIBUTE};
 
@@ -35,7 +36,7 @@ impl Translator {
         id: InodeId,
         asked: &SetAttr,
         drops_set_id: bool,
-    ) -> Result<Metadata> {
+    ) -> Result<Described> {
         let inodes = self.volume.inodes();
         let mut changes = SetAttributes {
             mode: asked.mode.map(|mode| mode.bits()),
@@ -57,7 +58,8 @@ impl Translator {
                 changes.mode = Some(old.unprivileged_mode(caller.acts_as_member(old.gid)));
             }
         }
-        self.with_space(|| inodes.set_attributes(id, &changes))
+        let change = || self.with_space(|| inodes.set_attributes(id, &changes));
+        self.refreshed(self.leases.change_attributes(id, change)?)
     }
 
     pub(super) fn get_xattr(&self, id: InodeId, name: &OsStr) -> Result<Vec<u8>> {
@@ -69,12 +71,17 @@ impl Translator {
             Some(INFO_ATTRIBUTE) => {
                 serde_json::to_vec(&self.volume.info()).map_err(|_| Refusal(libc::EIO))
             }
-            _ => Ok(self.volume.inodes().get_xattr(id, stored_name(name)?)?),
+            _ => {
+                // A write removes the file's capabilities.
+                self.leases.settle(id);
+                Ok(self.volume.inodes().get_xattr(id, stored_name(name)?)?)
+            }
         }
     }
 
     /// Returns the names that the caller may see, each ended by a zero byte.
     pub(super) fn list_xattrs(&self, caller: Caller, id: InodeId) -> Result<Vec<u8>> {
+        self.leases.settle(id);
         let mut names = self.volume.inodes().list_xattrs(id)?;
         let is_trusted = |name: &OsStr| name.as_bytes().starts_with(b"trusted.");
         if names.iter().any(|name| is_trusted(name)) && !caller.has(CapabilitySet::SYS_ADMIN) {
@@ -84,7 +91,8 @@ impl Translator {
     }
 
     pub(super) fn remove_xattr(&self, id: InodeId, name: &OsStr) -> Result<()> {
-        Ok(self.volume.inodes().remove_xattr(id, stored_name(name)?)?)
+        let name = stored_name(name)?;
+        Ok(self.leases.change_attributes(id, || self.volume.inodes().remove_xattr(id, name))?)
     }
 
     /// `drops_set_gid` is the kernel's word that an ACL is set from outside the file's group.
@@ -105,6 +113,7 @@ impl Translator {
                 inodes.set_attributes(id, &SetAttributes { mode, ..SetAttributes::default() })?;
             }
         }
-        self.with_space(|| inodes.set_xattr(id, name, value, mode))
+        self.leases
+            .change_attributes(id, || self.with_space(|| inodes.set_xattr(id, name, value, mode)))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Read-only handles use the kernel's page cache. Writable ones bypass it where the kernel keeps
 //! the two coherent, and otherwise write through it. Either way the kernel's idea of a file's
-//! size is exact, so the offset that it gives an `O_APPEND` write is the end of the file.
+//! size is exact, so the offset that it gives an `O_APPEND` write is the end of the file. Only a
+//! client's queue can change that, and `leases` then moves the write.
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,11 +34,14 @@ impl Translator {
 
     /// Registers a handle and chooses how the kernel treats it.
     pub(super) fn add_handle(&self, file: File, flags: OpenFlags) -> FopenFlags {
-        self.open_files.add(file, flags);
+        let (id, is_read_only) = (file.id(), flags.acc_mode() == OpenAccMode::O_RDONLY);
+        let is_direct = !is_read_only && self.features().direct_handles;
+        self.open_files.add(file, flags, is_direct);
+        self.leases.opened(id, is_direct);
         let keep_cache = FopenFlags::FOPEN_KEEP_CACHE;
-        if flags.acc_mode() == OpenAccMode::O_RDONLY {
+        if is_read_only {
             keep_cache | FopenFlags::FOPEN_NOFLUSH
-        } else if self.features().direct_handles {
+        } else if is_direct {
             keep_cache | FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
         } else {
             keep_cache
@@ -60,6 +64,9 @@ impl Translator {
             if fills_cache {
                 open.unseen_writes.begin_fill(at.offset..at.offset + size_bytes as u64);
                 open.may_be_mapped.fetch_or(is_read_write(flags), Relaxed);
+                self.leases.will_fill_cache(at.id);
+            } else {
+                self.leases.settle(at.id);
             }
             let read_bytes = self.latencies.read.time(|| open.file.read_at(buffer, at.offset))?;
             if self.keeps_access_times && flags.0 & libc::O_NOATIME == 0 {
@@ -95,9 +102,10 @@ impl Translator {
         if kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
             self.drop_set_id(caller, &open.file)?;
         }
-        let write = || {
-            self.latencies.write.time(|| self.with_space(|| open.file.write_at(data, at.offset)))
-        };
+        let appends = flags.0 & libc::O_APPEND != 0;
+        let write_at = |offset| open.file.write_at(data, offset);
+        let write = || self.with_space(|| self.leases.write(at.id, at.offset, appends, write_at));
+        let write = || self.latencies.write.time(write);
         let written_bytes = if self.features().direct_handles {
             let written_bytes = open.unseen_writes.write_direct(at.offset, write)?;
             // On this path the kernel sends no fsync.
@@ -117,6 +125,7 @@ impl Translator {
 
     pub(super) fn sync_file(&self, id: InodeId, only_data: bool) -> Result<()> {
         let file = &self.open_files.get(id)?.file;
+        self.leases.settle_for_sync(id)?;
         let sync = || if only_data { file.sync_data() } else { file.sync_all() };
         Ok(self.latencies.fsync.time(sync)?)
     }
@@ -130,7 +139,7 @@ impl Translator {
     ) -> Result<()> {
         let file = &self.open_files.get(at.id)?.file;
         self.drop_set_id_unless_privileged(caller, file)?;
-        self.with_space(|| file.allocate(at.offset, length, how))
+        self.with_space(|| self.leases.change(at.id, || file.allocate(at.offset, length, how)))
     }
 
     pub(super) fn copy(
@@ -144,11 +153,14 @@ impl Translator {
         let target = &self.open_files.get(to.id)?.file;
         self.drop_set_id_unless_privileged(caller, target)?;
         let length = length.min(COPY_BYTES_MAX);
-        self.with_space(|| target.copy_from(to.offset, source, from.offset, length))
+        self.leases.settle(from.id);
+        let copy = || target.copy_from(to.offset, source, from.offset, length);
+        self.with_space(|| self.leases.change(to.id, copy))
     }
 
     pub(super) fn seek(&self, from: Position, whence: Whence) -> Result<u64> {
         let open = self.open_files.get(from.id)?;
+        self.leases.settle(from.id);
         let length = open.file.len();
         // The kernel does not write mapped pages back first. Calling a hole data is allowed;
         // the opposite makes copies lose bytes.

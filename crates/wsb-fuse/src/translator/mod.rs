@@ -8,12 +8,14 @@ mod attributes;
 mod caller;
 mod convert;
 mod data;
+mod leasing;
 mod nameless;
 mod names;
 mod open_files;
 mod requests;
 mod unseen_writes;
 
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -26,6 +28,7 @@ pub use self::requests::Requests;
 use crate::control::{Listener, Notice, Status};
 use crate::kernel::{Features, Release};
 use crate::latency::{Latencies, Recorder};
+use crate::leases::{Cause, Leases};
 use crate::mounting::MountOptions;
 
 /// The error number with which an operation fails.
@@ -57,6 +60,7 @@ enum Cached {
 pub struct Translator {
     open_files: OpenFiles,
     nameless: Nameless,
+    leases: Leases,
     volume: Arc<Volume>,
     kernel: Release,
     keeps_access_times: bool,
@@ -79,6 +83,7 @@ impl Translator {
         Self {
             open_files: OpenFiles::default(),
             nameless: Nameless::default(),
+            leases: Leases::new(&volume, options.keeps_access_times()),
             volume,
             kernel: options.kernel,
             keeps_access_times: options.keeps_access_times(),
@@ -92,7 +97,8 @@ impl Translator {
     }
 
     /// Gives the translator its way to tell the kernel of changes, before the first request.
-    pub fn notify_through(&self, notifier: Notifier) {
+    pub fn notify_through(&self, notifier: Notifier, connection: OwnedFd) {
+        self.leases.notify_through(notifier.clone(), connection);
         self.notifier.get_or_init(|| notifier);
     }
 
@@ -100,6 +106,7 @@ impl Translator {
     pub fn close(&self) -> wsb_core::Result<()> {
         let close = || {
             self.control.tell(&Notice::Closing);
+            self.leases.close();
             // The kernel sends no last releases and forgets when it unmounts.
             self.open_files.clear();
             self.nameless.clear();
@@ -131,25 +138,30 @@ impl Translator {
             direct_handles: self.features().direct_handles,
             durable_within_ms: self.durable_within.as_millis() as u64,
             latencies: self.latencies.snapshot(),
+            client: self.leases.stats(),
             stats: self.volume.stats(),
         }
     }
 
     fn space(&self) -> Space {
         self.nameless.wait_for_deletions();
-        self.volume.space()
+        let set_aside_bytes = self.leases.settle_all();
+        let space = self.volume.space();
+        Space { available_bytes: space.available_bytes + set_aside_bytes, ..space }
     }
 
     fn sync_volume(&self) -> Result<()> {
         self.nameless.wait_for_deletions();
+        self.leases.settle_all();
         Ok(self.volume.sync()?)
     }
 
     /// Runs an operation that needs space. `unlink` returns before its file is deleted, so a
-    /// lack of space counts only once such deletions are done.
+    /// lack of space counts only once such deletions are done, and leases have given theirs back.
     fn with_space<T>(&self, operation: impl Fn() -> wsb_core::Result<T>) -> Result<T> {
         match operation() {
             Err(error) if error.errno() == libc::ENOSPC => {
+                self.leases.revoke_all(Cause::Space);
                 self.nameless.wait_for_deletions();
                 Ok(operation()?)
             }

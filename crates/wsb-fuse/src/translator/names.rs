@@ -7,6 +7,7 @@ use wsb_core::{DirEntry, FileType, InodeId, Metadata, NewNode, Pin, RenameMode};
 
 use super::attributes::SET_GID;
 use super::caller::Caller;
+use super::leasing::{CACHE_TIME, Described};
 use super::{Cached, Result, Translator};
 
 impl Translator {
@@ -24,9 +25,9 @@ impl Translator {
         directory: InodeId,
         name: &OsStr,
         node: NewNode<'_>,
-    ) -> Result<Metadata> {
+    ) -> Result<Described> {
         let node = self.vet(caller, directory, node)?;
-        self.with_space(|| self.volume.inodes().make(directory, name, &node))
+        Ok((self.with_space(|| self.volume.inodes().make(directory, name, &node))?, CACHE_TIME))
     }
 
     /// Makes and opens a regular file; without a name, for `O_TMPFILE`.
@@ -68,10 +69,10 @@ impl Translator {
         Ok(node)
     }
 
-    pub(super) fn link(&self, id: InodeId, directory: InodeId, name: &OsStr) -> Result<Metadata> {
+    pub(super) fn link(&self, id: InodeId, directory: InodeId, name: &OsStr) -> Result<Described> {
         let metadata = self.with_space(|| self.volume.inodes().link(id, directory, name))?;
         self.nameless.release(id);
-        Ok(metadata)
+        self.refreshed(metadata)
     }
 
     /// Runs an unlink, rmdir or rename, and keeps the inode whose last name it takes.
@@ -91,6 +92,14 @@ impl Translator {
         to: (InodeId, &OsStr),
         mode: RenameMode,
     ) -> Result<()> {
+        if self.leases.is_in_use() {
+            // What replaces a file must be whole after a crash.
+            for (directory, name) in [from, to] {
+                if let Some(node) = self.lookup(directory, name)? {
+                    self.leases.settle(node.id);
+                }
+            }
+        }
         self.remove_name(|inodes| inodes.rename(from.0, from.1, to.0, to.1, mode))?;
         if from.0 != to.0 {
             self.refresh_parent_entry(to);

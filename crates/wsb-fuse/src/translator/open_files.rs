@@ -9,14 +9,16 @@ use wsb_core::{File, InodeId};
 
 use super::unseen_writes::UnseenWrites;
 use super::{Refusal, Result};
+use crate::leases::Handles;
 
 pub struct OpenFile {
     pub file: File,
     pub unseen_writes: UnseenWrites,
     /// Set while the kernel may hold stores to a mapping that the engine has not seen.
     pub may_be_mapped: AtomicBool,
-    /// These two change only under the table's lock.
+    /// These three change only under the table's lock.
     handles: AtomicU32,
+    cached_handles: AtomicU32,
     read_write_handles: AtomicU32,
 }
 
@@ -30,17 +32,19 @@ pub fn is_read_write(flags: OpenFlags) -> bool {
 
 impl OpenFiles {
     /// Counts one more handle of `file`.
-    pub fn add(&self, file: File, flags: OpenFlags) {
+    pub fn add(&self, file: File, flags: OpenFlags, is_direct: bool) {
         let open = self.0.entry(file.id()).or_insert_with(|| {
             Arc::new(OpenFile {
                 file,
                 unseen_writes: UnseenWrites::default(),
                 may_be_mapped: AtomicBool::new(false),
                 handles: AtomicU32::new(0),
+                cached_handles: AtomicU32::new(0),
                 read_write_handles: AtomicU32::new(0),
             })
         });
         open.handles.fetch_add(1, Relaxed);
+        open.cached_handles.fetch_add((!is_direct).into(), Relaxed);
         open.read_write_handles.fetch_add(is_read_write(flags).into(), Relaxed);
     }
 
@@ -48,12 +52,21 @@ impl OpenFiles {
         self.0.get(&id).map(|open| Arc::clone(&open)).ok_or(Refusal(libc::EBADF))
     }
 
+    pub fn handles(&self, id: InodeId) -> Handles {
+        self.0.get(&id).map_or_else(Handles::default, |open| Handles {
+            count: open.handles.load(Relaxed),
+            use_page_cache: open.cached_handles.load(Relaxed) > 0
+                || open.may_be_mapped.load(Relaxed),
+        })
+    }
+
     /// Counts one handle less, and closes the file with the last.
-    pub fn remove(&self, id: InodeId, flags: OpenFlags) {
+    pub fn remove(&self, id: InodeId, flags: OpenFlags, is_direct: bool) {
         self.0.remove_if(&id, |_, open| {
             if is_read_write(flags) && open.read_write_handles.fetch_sub(1, Relaxed) == 1 {
                 open.may_be_mapped.store(false, Relaxed);
             }
+            open.cached_handles.fetch_sub((!is_direct).into(), Relaxed);
             open.handles.fetch_sub(1, Relaxed) == 1
         });
     }

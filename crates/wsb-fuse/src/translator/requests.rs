@@ -4,21 +4,17 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fuser::*;
 use wsb_core::{BLOCK_BYTES, FileType as NodeType, InodeId, Metadata, NewNode};
 
 use super::data::Position;
+use super::leasing::{CACHE_TIME, CACHED, Described, handle};
 use super::{Refusal, Result, Translator, convert};
 use crate::crew::{Crew, Origin, Turn};
 
-/// Every change passes through this kernel, so it may keep names and attributes for long.
-const CACHE_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// Inode numbers are never reused.
 const GENERATION: Generation = Generation(0);
-/// Open files are found by their inode.
-const HANDLE: FileHandle = FileHandle(0);
 const NAME_BYTES_MAX: u32 = 255;
 /// A read of this size for the page cache is taken to run ahead of its reader.
 const READ_AHEAD_BYTES_MIN: u32 = 256 << 10;
@@ -57,13 +53,20 @@ fn new_node(file_type: NodeType, mode: Mode, umask: Mode, owner: Owner) -> NewNo
     NewNode { file_type, mode: mode.bits(), umask: umask.bits(), uid, gid, rdev: 0, target: &[] }
 }
 
-fn send_entry(turn: Turn<'_>, reply: ReplyEntry, outcome: Result<Metadata>) {
-    answer!(turn, reply, outcome, node => reply.entry(&CACHE_TIME, &convert::attributes(&node), GENERATION));
+fn send_entry(turn: Turn<'_>, reply: ReplyEntry, outcome: Result<Described>) {
+    answer!(turn, reply, outcome, (node, time) => {
+        reply.entry_with_ttls(&time, &CACHE_TIME, &convert::attributes(&node), GENERATION);
+    });
 }
 
-fn send_created(turn: Turn<'_>, reply: ReplyCreate, outcome: Result<(Metadata, FopenFlags)>) {
-    answer!(turn, reply, outcome, (file, flags) => {
-        reply.created(&CACHE_TIME, &convert::attributes(&file), GENERATION, HANDLE, flags);
+fn send_created(
+    turn: Turn<'_>,
+    reply: ReplyCreate,
+    flags: OpenFlags,
+    outcome: Result<(Metadata, FopenFlags)>,
+) {
+    answer!(turn, reply, outcome, (file, mode) => {
+        reply.created(&CACHE_TIME, &convert::attributes(&file), GENERATION, handle(flags, mode), mode);
     });
 }
 
@@ -112,7 +115,7 @@ impl Filesystem for Requests {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let turn = self.begin(request);
         match self.0.lookup(id(parent), name).transpose() {
-            Some(outcome) => send_entry(turn, reply, outcome),
+            Some(outcome) => send_entry(turn, reply, outcome.and_then(|node| self.0.refreshed(node))),
             None => turn.finish(|| reply.entry(&CACHE_TIME, &convert::ABSENT, GENERATION)),
         }
     }
@@ -165,7 +168,7 @@ impl Filesystem for Requests {
     ) {
         let turn = self.begin(request);
         let node = new_node(NodeType::File, mode, umask, owner);
-        send_created(turn, reply, self.0.create(request.into(), id(parent), Some(name), node, flags));
+        send_created(turn, reply, flags, self.0.create(request.into(), id(parent), Some(name), node, flags));
     }
 
     fn tmpfile(
@@ -174,7 +177,7 @@ impl Filesystem for Requests {
     ) {
         let turn = self.begin(request);
         let node = new_node(NodeType::File, mode, umask, owner);
-        send_created(turn, reply, self.0.create(request.into(), id(parent), None, node, flags));
+        send_created(turn, reply, flags, self.0.create(request.into(), id(parent), None, node, flags));
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -217,7 +220,7 @@ impl Filesystem for Requests {
             // The kernel stops asking, and caches listings.
             turn.finish(|| reply.error(Errno::ENOSYS));
         } else {
-            turn.finish(|| reply.opened(HANDLE, FopenFlags::empty()));
+            turn.finish(|| reply.opened(CACHED, FopenFlags::empty()));
         }
     }
 
@@ -238,10 +241,10 @@ impl Filesystem for Requests {
     ) {
         let turn = self.begin(request);
         let outcome = self.0.list(id(inode), cookie, |entry| {
-            match self.0.volume.inodes().metadata(entry.id) {
-                Ok(node) => {
+            match self.0.attributes(entry.id) {
+                Ok((node, time)) => {
                     let attributes = convert::attributes(&node);
-                    reply.add(entry.cookie, &entry.name, &CACHE_TIME, &attributes, GENERATION)
+                    reply.add_with_ttls(entry.cookie, &entry.name, &time, &CACHE_TIME, &attributes, GENERATION)
                 }
                 // A damaged inode is still listed; looking it up gives the error.
                 Err(_) => {
@@ -262,17 +265,17 @@ impl Filesystem for Requests {
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let turn = self.begin(request);
-        let outcome = self.0.volume.inodes().metadata(id(inode));
-        answer!(turn, reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+        let outcome = self.0.attributes(id(inode));
+        answer!(turn, reply, outcome, (node, time) => reply.attr(&time, &convert::attributes(&node)));
     }
 
     fn statx(
         &self, request: &Request, inode: INodeNo, _: Option<FileHandle>, _: StatxMask, reply: ReplyStatx,
     ) {
         let turn = self.begin(request);
-        answer!(turn, reply, self.0.volume.inodes().metadata(id(inode)), node => {
+        answer!(turn, reply, self.0.attributes(id(inode)), (node, time) => {
             let basic = StatxAttr::from(convert::attributes(&node));
-            reply.statx(&CACHE_TIME, &StatxAttr { btime: Some(node.created), ..basic });
+            reply.statx(&time, &StatxAttr { btime: Some(node.created), ..basic });
         });
     }
 
@@ -282,7 +285,7 @@ impl Filesystem for Requests {
     ) {
         let turn = self.begin(request);
         let outcome = self.0.set_attributes(request.into(), id(inode), &changes, drops_set_id);
-        answer!(turn, reply, outcome, node => reply.attr(&CACHE_TIME, &convert::attributes(&node)));
+        answer!(turn, reply, outcome, (node, time) => reply.attr(&time, &convert::attributes(&node)));
     }
 
     fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
@@ -314,15 +317,15 @@ impl Filesystem for Requests {
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let turn = self.begin(request);
-        answer!(turn, reply, self.0.open(id(inode), flags), mode => reply.opened(HANDLE, mode));
+        answer!(turn, reply, self.0.open(id(inode), flags), mode => reply.opened(handle(flags, mode), mode));
     }
 
     fn release(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, flags: OpenFlags, _: Option<LockOwner>,
-        _: bool, reply: ReplyEmpty,
+        &self, _: &Request, inode: INodeNo, handle: FileHandle, flags: OpenFlags,
+        _: Option<LockOwner>, _: bool, reply: ReplyEmpty,
     ) {
         let turn = self.1.begin(Origin::Gone);
-        self.0.open_files.remove(id(inode), flags);
+        self.0.release(id(inode), handle, flags);
         turn.finish(|| reply.ok());
     }
 
@@ -369,6 +372,15 @@ impl Filesystem for Requests {
     ) {
         let turn = self.begin(request);
         answer!(turn, reply, self.0.seek(position(inode, offset), whence), found => reply.offset(found));
+    }
+
+    fn ioctl(
+        &self, request: &Request, inode: INodeNo, handle: FileHandle, _: IoctlFlags, command: u32,
+        input: &[u8], _: u32, reply: ReplyIoctl,
+    ) {
+        let turn = self.begin(request);
+        let outcome = self.0.ioctl(id(inode), handle, command, input);
+        answer!(turn, reply, outcome, output => reply.ioctl(0, &output));
     }
 
     fn copy_file_range(

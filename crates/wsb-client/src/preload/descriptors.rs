@@ -1,0 +1,112 @@
+//! Which descriptors are worth a lease.
+//!
+//! All of this is hints. A descriptor can be closed, replaced or changed without the library's
+//! knowledge, so before each use of a lease the kernel is asked what the descriptor is now.
+
+use core::ffi::c_int;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::lease::{self, Held, Lease, Refusal, Unusable};
+use super::system::{self, Identity};
+
+/// Higher descriptors are left to the kernel.
+const DESCRIPTORS_MAX: usize = 1 << 16;
+/// The calls after which a descriptor takes a spare queue, and those after which it gets a new one.
+const CALLS_FOR_SPARE: u32 = 3;
+const CALLS_FOR_NEW: u32 = 16;
+/// A lease that served fewer calls than this was not worth its cost.
+const USES_MIN: u32 = 32;
+/// Each refusal or wasted lease doubles the calls before the next attempt, this many times at most.
+const SETBACKS_MAX: u32 = 8;
+
+/// A hint is this, or else setbacks above either a count of calls or `LEASED` and an index.
+const LEFT_TO_KERNEL: u32 = u32::MAX;
+const LEASED: u32 = 1 << 15;
+const SETBACK: u32 = 1 << 16;
+
+static HINTS: [AtomicU32; DESCRIPTORS_MAX] = [const { AtomicU32::new(0) }; DESCRIPTORS_MAX];
+static MAY_HAVE_SIZE_LIMIT: AtomicBool = AtomicBool::new(false);
+
+/// A writable descriptor that probably has a lease.
+pub struct Descriptor {
+    pub number: c_int,
+    pub flags: c_int,
+    file: Identity,
+    lease: &'static Lease,
+    hint: &'static AtomicU32,
+}
+
+/// The test that is all that other files pay.
+#[inline(always)]
+pub fn may_be_leased(number: c_int) -> bool {
+    HINTS.get(number as usize).is_some_and(|hint| hint.load(Relaxed) != LEFT_TO_KERNEL)
+}
+
+/// Notes that the number will stand for another file.
+pub fn forget(number: c_int) {
+    if let Some(hint) = HINTS.get(number as usize).filter(|hint| hint.load(Relaxed) != 0) {
+        hint.store(0, Relaxed);
+    }
+}
+
+/// Only the kernel enforces `RLIMIT_FSIZE`, so from now on each call looks at it.
+pub fn note_size_limit() {
+    MAY_HAVE_SIZE_LIMIT.store(true, Relaxed);
+}
+
+impl Descriptor {
+    /// Counts a call, and gets a lease if it is time for one.
+    pub fn find(number: c_int) -> Option<Self> {
+        let hint = HINTS.get(number as usize)?;
+        let state = Some(hint.load(Relaxed)).filter(|state| *state != LEFT_TO_KERNEL)?;
+        let (setbacks, calls) = (state / SETBACK, state % LEASED + 1);
+        let is_leased = state & LEASED != 0;
+        let is_due = calls >= CALLS_FOR_NEW << setbacks;
+        if !is_leased && !is_due {
+            hint.store(state + 1, Relaxed);
+            if state + 1 != CALLS_FOR_SPARE || !lease::is_any_granted() {
+                return None;
+            }
+        }
+        let described = system::writable_flags(number)
+            .and_then(|flags| Some((flags, system::identity(number)?)));
+        let is_limited =
+            (!is_leased || MAY_HAVE_SIZE_LIMIT.load(Relaxed)) && system::has_file_size_limit();
+        let Some((flags, file)) = described.filter(|_| !is_limited) else {
+            hint.store(if is_leased { 0 } else { LEFT_TO_KERNEL }, Relaxed);
+            return None;
+        };
+        let mut index = (state % LEASED) as usize;
+        if !is_leased {
+            let acquired = lease::acquire(number, file, is_due);
+            let state = match acquired {
+                Ok(index) => (setbacks * SETBACK) | LEASED | index as u32,
+                Err(Refusal::ForGood) => LEFT_TO_KERNEL,
+                Err(Refusal::ForNow) if is_due => after_setback(state),
+                Err(Refusal::ForNow) => state + 1,
+            };
+            hint.store(state, Relaxed);
+            index = acquired.ok()?;
+        }
+        Some(Self { number, flags, file, lease: Lease::at(index)?, hint })
+    }
+
+    /// Locks the lease in one of its two ways, if it is still this file's.
+    pub fn hold<T>(
+        &self,
+        lock: impl FnOnce(&'static Lease, Identity) -> Result<Held<T>, Unusable>,
+    ) -> Option<Held<T>> {
+        let held = lock(self.lease, self.file);
+        let state = self.hint.load(Relaxed);
+        if matches!(held, Err(Unusable::Over)) && state & LEASED != 0 {
+            let was_wasted = self.lease.uses.load(Relaxed) < USES_MIN;
+            self.hint.store(if was_wasted { after_setback(state) } else { 0 }, Relaxed);
+        }
+        held.ok()
+    }
+}
+
+fn after_setback(state: u32) -> u32 {
+    (state / SETBACK + 1).min(SETBACKS_MAX) * SETBACK
+}

@@ -1,0 +1,228 @@
+//! The functions of libc that are replaced. Each has the contract of its original, and ends by
+//! calling that unless a lease has done the work.
+
+use core::ffi::{c_int, c_uint, c_void};
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::calls::{self, Buffers, Outcome};
+use super::descriptors::{self, Descriptor};
+use super::lease;
+use super::system::{self, IoVector, keeping_errno};
+use crate::handshake::WILL_MAP;
+
+const VECTORS_MAX: c_int = 1024;
+
+/// Defines each of `$name` to return the value of `$attempt`, or else to call the next library's.
+macro_rules! replace {
+    ($($($name:ident)|+: $arguments:tt -> $result:ty = $attempt:expr;)*) => {
+        $($(replace!(@one $name $arguments -> $result = $attempt);)+)*
+
+        /// Finds the originals when the library is loaded, since a signal handler could not.
+        #[cfg(preload)]
+        #[unsafe(link_section = ".init_array")]
+        #[used]
+        static FIND_ORIGINALS: extern "C" fn() = {
+            extern "C" fn find() {
+                $($($name::original();)+)*
+            }
+            find
+        };
+    };
+    (@one $name:ident ($($argument:ident: $kind:ty),*) -> $result:ty = $attempt:expr) => {
+        mod $name {
+            #[inline(always)]
+            pub fn original() -> *mut super::c_void {
+                static FOUND: super::AtomicPtr<super::c_void> = super::AtomicPtr::new(super::null_mut());
+                super::find_original(&FOUND, concat!(stringify!($name), "\0"))
+            }
+        }
+
+        /// # Safety
+        /// As for the function of libc.
+        #[cfg_attr(preload, unsafe(no_mangle))]
+        pub unsafe extern "C" fn $name($($argument: $kind),*) -> $result {
+            // SAFETY: the arguments are as the original needs them, and it has this signature.
+            unsafe {
+                let attempt: Option<isize> = $attempt;
+                attempt.map_or_else(
+                    || {
+                        type Original = unsafe extern "C" fn($($kind),*) -> $result;
+                        core::mem::transmute::<*mut c_void, Original>($name::original())($($argument),*)
+                    },
+                    |count| count as $result,
+                )
+            }
+        }
+    };
+}
+
+#[inline(always)]
+fn find_original(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
+    const RTLD_NEXT: *mut c_void = usize::MAX as _;
+    if found.load(Relaxed).is_null() {
+        // SAFETY: the name ends with a zero byte.
+        found.store(unsafe { system::dlsym(RTLD_NEXT, name.as_ptr().cast()) }, Relaxed);
+    }
+    found.load(Relaxed)
+}
+
+replace! {
+    read: (file: c_int, start: *mut u8, length: usize) -> isize =
+        transfer(calls::read, file, &IoVector { start, length }, 1, None);
+    __read_chk: (file: c_int, start: *mut u8, length: usize, room: usize) -> isize =
+        transfer(calls::read, file, &IoVector { start, length }, (length <= room).into(), None);
+    pread | pread64: (file: c_int, start: *mut u8, length: usize, at: i64) -> isize =
+        transfer(calls::read, file, &IoVector { start, length }, 1, Some(at));
+    __pread_chk | __pread64_chk: (file: c_int, start: *mut u8, length: usize, at: i64, room: usize) -> isize =
+        transfer(calls::read, file, &IoVector { start, length }, (length <= room).into(), Some(at));
+    readv: (file: c_int, vectors: *const IoVector, count: c_int) -> isize =
+        transfer(calls::read, file, vectors, count, None);
+    preadv | preadv64: (file: c_int, vectors: *const IoVector, count: c_int, at: i64) -> isize =
+        transfer(calls::read, file, vectors, count, Some(at));
+    preadv2 | preadv64v2: (file: c_int, vectors: *const IoVector, count: c_int, at: i64, flags: c_int) -> isize =
+        transfer_with_flags(calls::read, file, vectors, count, at, flags);
+
+    write: (file: c_int, start: *mut u8, length: usize) -> isize =
+        transfer(calls::write, file, &IoVector { start, length }, 1, None);
+    pwrite | pwrite64: (file: c_int, start: *mut u8, length: usize, at: i64) -> isize =
+        transfer(calls::write, file, &IoVector { start, length }, 1, Some(at));
+    writev: (file: c_int, vectors: *const IoVector, count: c_int) -> isize =
+        transfer(calls::write, file, vectors, count, None);
+    pwritev | pwritev64: (file: c_int, vectors: *const IoVector, count: c_int, at: i64) -> isize =
+        transfer(calls::write, file, vectors, count, Some(at));
+    pwritev2 | pwritev64v2: (file: c_int, vectors: *const IoVector, count: c_int, at: i64, flags: c_int) -> isize =
+        transfer_with_flags(calls::write, file, vectors, count, at, flags);
+
+    fsync | fdatasync: (file: c_int) -> c_int =
+        descriptors::may_be_leased(file).then(|| through_lease(file, calls::sync)).flatten();
+
+    // The kernel cuts these off at the size that it knows.
+    sendfile | sendfile64: (target: c_int, source: c_int, at: *mut i64, length: usize) -> isize =
+        refresh_size(source);
+    splice | copy_file_range: (source: c_int, from: *mut i64, target: c_int, to: *mut i64, length: usize, flags: c_uint) -> isize =
+        refresh_size(source);
+
+    close: (file: c_int) -> c_int = forget(file);
+    fclose: (stream: *mut c_void) -> c_int = forget(keeping_errno(|| system::fileno(stream)));
+    dup2: (old: c_int, new: c_int) -> c_int = forget(new);
+    dup3: (old: c_int, new: c_int, flags: c_int) -> c_int = forget(new);
+
+    setrlimit | setrlimit64: (resource: c_int, limits: *const c_void) -> c_int = note_limit(resource);
+    prlimit | prlimit64: (process: c_int, resource: c_int, new: *const c_void, old: *mut c_void) -> c_int =
+        note_limit(resource);
+}
+
+type Transfer = fn(&Descriptor, &Buffers, Option<i64>) -> Option<Outcome>;
+
+/// # Safety
+/// The vectors are valid for the call, or their count or address is one that the kernel refuses.
+#[inline(always)]
+unsafe fn transfer(
+    call: Transfer,
+    file: c_int,
+    vectors: *const IoVector,
+    count: c_int,
+    offset: Option<i64>,
+) -> Option<isize> {
+    if !descriptors::may_be_leased(file) || vectors.is_null() || !(1..=VECTORS_MAX).contains(&count)
+    {
+        return None;
+    }
+    through_lease(file, |descriptor| {
+        // SAFETY: by this function's contract.
+        let buffers = unsafe { Buffers::new(core::slice::from_raw_parts(vectors, count as usize)) };
+        call(descriptor, &buffers?, offset)
+    })
+}
+
+/// # Safety
+/// As for [`transfer`].
+unsafe fn transfer_with_flags(
+    call: Transfer,
+    file: c_int,
+    vectors: *const IoVector,
+    count: c_int,
+    offset: i64,
+    flags: c_int,
+) -> Option<isize> {
+    if flags != 0 {
+        // For `RWF_APPEND`.
+        return refresh_size(file);
+    }
+    // SAFETY: by this function's contract.
+    unsafe { transfer(call, file, vectors, count, Some(offset).filter(|offset| *offset != -1)) }
+}
+
+#[inline(never)]
+fn through_lease(file: c_int, call: impl FnOnce(&Descriptor) -> Option<Outcome>) -> Option<isize> {
+    system::pthread_testcancel();
+    let outcome = keeping_errno(|| call(&Descriptor::find(file)?))?;
+    Some(outcome.inspect_err(|errno| system::set_errno(*errno)).map_or(-1, |count| count as isize))
+}
+
+fn refresh_size(file: c_int) -> Option<isize> {
+    if lease::is_any_granted() {
+        keeping_errno(|| system::refresh_size(file));
+    }
+    None
+}
+
+fn forget(file: c_int) -> Option<isize> {
+    descriptors::forget(file);
+    None
+}
+
+fn note_limit(resource: c_int) -> Option<isize> {
+    if resource == system::RLIMIT_FSIZE {
+        descriptors::note_size_limit();
+    }
+    None
+}
+
+/// Ends the file's leases first: a fault past the size that the kernel knows would be a `SIGBUS`.
+/// A read-only descriptor needs nothing, since opening it has ended them.
+///
+/// # Safety
+/// As for the function of libc.
+#[cfg_attr(preload, unsafe(no_mangle))]
+pub unsafe extern "C" fn mmap(
+    start: usize,
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    file: c_int,
+    offset: i64,
+) -> *mut c_void {
+    const MAP_ANONYMOUS: c_int = 0x20;
+    keeping_errno(|| {
+        if flags & MAP_ANONYMOUS == 0
+            && system::writable_flags(file).is_some()
+            && system::identity(file).is_some()
+        {
+            // SAFETY: the command takes no argument.
+            unsafe { system::ioctl(file, WILL_MAP.into(), 0_usize) };
+        }
+    });
+    let [protection, flags, file] = [protection, flags, file].map(i64::from);
+    // SAFETY: these are the program's arguments. Allocators call this, so `dlsym` must not run.
+    unsafe {
+        system::syscall(system::SYS_MMAP, start, length, protection, flags, file, offset) as _
+    }
+}
+
+/// # Safety
+/// As for the function of libc.
+#[cfg_attr(preload, unsafe(no_mangle))]
+pub unsafe extern "C" fn mmap64(
+    start: usize,
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    file: c_int,
+    offset: i64,
+) -> *mut c_void {
+    // SAFETY: the two are the same on 64-bit machines.
+    unsafe { mmap(start, length, protection, flags, file, offset) }
+}
