@@ -263,7 +263,8 @@ fn reclaiming_space_logs_no_half_made_change() {
 fn real_threads_on_slow_devices() {
     for seed in 0..4 * setting("WSB_REPEAT", 1) {
         let _context = Context(|| format!("the run with seed {seed}"));
-        let mut explorer = Explorer::on(formatted(&[SMALL_DEVICE; 2], seed), 3, seed);
+        let format = if seed % 4 == 1 { formatted_with_fast } else { formatted };
+        let mut explorer = Explorer::on(format(&[SMALL_DEVICE; 2], seed), 3, seed);
         if seed % 4 == 3 {
             explorer.fill_all_but(2 * MIB);
         }
@@ -295,7 +296,9 @@ fn random_life(seed: u64) -> u64 {
         6 => (Reach::Boundaries, 500, 20, SMALL_DEVICE),
         _ => (Reach::Pages, 60, 3, 64 * MIB),
     };
-    let mut explorer = Explorer::new(&vec![device_bytes; random.usize(1..=3)], seed);
+    let format = if random.u8(..3) == 0 { formatted_with_fast } else { formatted };
+    let mut explorer =
+        Explorer::on(format(&vec![device_bytes; random.usize(1..=3)], seed), 1, seed);
     (explorer.one_in, explorer.cuts, explorer.recovery_memory_bytes) = (one_in, 3, TINY_MEMORY);
     if seed % 64 == 14 {
         explorer.fill_all_but(random.u64(..PAGE));

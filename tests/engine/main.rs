@@ -3,9 +3,11 @@
 
 mod concurrency;
 mod crashes;
+mod devices;
 mod faults;
 mod full_volumes;
 mod harness;
+mod migration;
 mod overtaken_reads;
 mod reference;
 mod scrubs;

@@ -15,6 +15,9 @@ pub struct FormatOptions {
     pub size_bytes: Option<u64>,
     /// A name for the volume, of at most 64 bytes.
     pub label: String,
+    /// The first device is a small one of low latency. It takes the log, the catalog with its
+    /// patches, and small runs of blocks.
+    pub first_is_fast: bool,
 }
 
 /// How to open a volume.
@@ -29,6 +32,8 @@ pub struct Options {
     pub durable_within: Duration,
     /// Use io_uring, unless it is blocked. Otherwise pread and pwrite serve.
     pub io_uring: bool,
+    /// Discard freed space when the volume is idle. An image with no holes never gets any.
+    pub discard: bool,
     /// Switches for measuring what each technique buys.
     pub tuning: Tuning,
 }
@@ -40,6 +45,7 @@ impl Default for Options {
             read_only: false,
             durable_within: Duration::from_secs(5),
             io_uring: true,
+            discard: true,
             tuning: Tuning::default(),
         }
     }

@@ -29,6 +29,8 @@ pub struct Stats {
     pub writer_flushes: u64,
     /// Blocks that left the scrap buffer as patches.
     pub patches: u64,
+    /// Bytes that migration has written again in a better place.
+    pub migrated_bytes: u64,
     /// Commits written to the log.
     pub log_commits: u64,
     /// Bytes written to the log.
@@ -79,6 +81,8 @@ pub struct DeviceStats {
     pub written_bytes: u64,
     /// Flushes of its cache.
     pub flushes: u64,
+    /// Bytes discarded.
+    pub discarded_bytes: u64,
     /// Bcount: the bytes in flight now.
     pub in_flight_bytes: u64,
 }

@@ -10,6 +10,7 @@ pub const BLOCK_BYTES: usize = 4096;
 pub(crate) const PAGE_BLOCKS: usize = 64;
 pub(crate) const PAGE_BYTES: usize = PAGE_BLOCKS * BLOCK_BYTES;
 pub(crate) const ALL_BLOCKS: u64 = u64::MAX;
+pub(crate) const DEVICES_MAX: usize = 32;
 pub(crate) const MIB: u64 = 1 << 20;
 
 const _: () = assert!(cfg!(target_endian = "little"), "on-device structures are little-endian");
@@ -48,6 +49,11 @@ impl BlockAddress {
         self.0 & ((1 << Self::DEVICE_SHIFT) - 1)
     }
 
+    /// The first block of its slot.
+    pub fn slot(self) -> Self {
+        Self(self.0 & !(PAGE_BLOCKS as u64 - 1))
+    }
+
     pub fn plus(self, blocks: usize) -> Self {
         Self(self.0.wrapping_add(blocks as u64))
     }
@@ -70,7 +76,7 @@ impl Extent {
     /// Joins neighbouring blocks that share a slot.
     pub fn gather(blocks: impl IntoIterator<Item = BlockAddress>) -> impl Iterator<Item = Self> {
         let of = |block: BlockAddress| Self {
-            slot: BlockAddress(block.0 & !(PAGE_BLOCKS as u64 - 1)),
+            slot: block.slot(),
             mask: 1 << (block.0 % PAGE_BLOCKS as u64),
         };
         let mut singles = blocks.into_iter().map(of).peekable();

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use wsb_core::simulator::Simulator;
-use wsb_core::{FileType, FormatOptions, Options, Space, Volume};
+use wsb_core::{FileType, FormatOptions, Options, Space, Step, Volume};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -28,9 +28,30 @@ pub const TINY_MEMORY: u64 = 2 * MIB;
 
 /// Devices that hold an empty volume.
 pub fn formatted(sizes_bytes: &[u64], seed: u64) -> Simulator {
+    formatted_as(sizes_bytes, false, seed)
+}
+
+/// The same, and the first is a fast device if there are others.
+pub fn formatted_with_fast(sizes_bytes: &[u64], seed: u64) -> Simulator {
+    formatted_as(sizes_bytes, sizes_bytes.len() > 1, seed)
+}
+
+fn formatted_as(sizes_bytes: &[u64], first_is_fast: bool, seed: u64) -> Simulator {
     let simulator = Simulator::new(sizes_bytes, seed);
-    Volume::format_on(simulator.devices(), &FormatOptions::default()).expect("format");
+    let options = FormatOptions { first_is_fast, ..FormatOptions::default() };
+    Volume::format_on(simulator.devices(), &options).expect("format");
     simulator
+}
+
+/// Lets migration run its course, and expects it to leave the devices alone from then on.
+#[track_caller]
+pub fn migrate_fully(volume: &Volume) {
+    let requests_after_steps = || {
+        (0..500).for_each(|_| volume.step(Step::Migrate).expect("migrate"));
+        volume.sync().expect("sync");
+        volume.stats().devices.iter().map(|device| device.reads + device.writes).sum::<u64>()
+    };
+    assert_eq!(requests_after_steps(), requests_after_steps(), "migration does not stop");
 }
 
 pub fn with_memory(memory_bytes: u64) -> Options {

@@ -73,6 +73,11 @@ pub const STEPS: &[Step] = &[
     Step::Commit,
     Step::Checkpoint,
     Step::Evict,
+    Step::Migrate,
+    Step::Migrate,
+    Step::Migrate,
+    Step::Urge,
+    Step::Discard,
 ];
 
 /// Up to `count` multiples of `unit`: exactly, off by one, or off by up to two blocks.
@@ -159,7 +164,7 @@ fn operation(reach: Reach) -> impl Strategy<Value = Operation> {
         5 => handle().prop_map(Fsync),
         2 => handle().prop_map(Fdatasync),
         1 => Just(Sync),
-        19 => select(STEPS).prop_map(Background),
+        28 => select(STEPS).prop_map(Background),
     ]
 }
 

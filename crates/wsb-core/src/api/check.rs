@@ -73,6 +73,7 @@ fn is_well_formed(key: &Key) -> bool {
     match key.kind() {
         Some(Kind::FreeMap | Kind::Cleanup) => is_unnamed && key.inode == 0,
         Some(Kind::Inode | Kind::Target) => is_unnamed && key.index() == 0 && key.inode != 0,
+        Some(Kind::Hint) => key.inode == 0,
         Some(Kind::Entry) => key.index() == 0,
         Some(Kind::Listing) => is_unnamed && key.index() >= FIRST_COOKIE,
         Some(Kind::Xattr) => !is_unnamed,
@@ -134,7 +135,7 @@ impl Checker<'_> {
             }
             let outcome = match (key.kind(), &mut current) {
                 _ if !is_well_formed(&key) => Err(Error::damage("the catalog has a malformed key")),
-                (Some(Kind::FreeMap), _) => Ok(()),
+                (Some(Kind::FreeMap | Kind::Hint), _) => Ok(()),
                 (Some(Kind::Cleanup), _) => {
                     self.marked.insert(key.index());
                     Ok(())

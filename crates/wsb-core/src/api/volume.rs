@@ -81,6 +81,15 @@ impl Volume {
         self.engine().store.info()
     }
 
+    /// Grows the volume by a block device or an image file, which every later opening needs too.
+    ///
+    /// `force` overwrites a volume or another file system on it. If the device is refused, the
+    /// volume is unchanged. After a crash in the middle, opening says whether the device belongs.
+    pub fn add_device(&self, device: impl AsRef<Path>, force: bool) -> Result<()> {
+        self.engine().store.check_writable()?;
+        self.engine().store.add_device(open_all(&[device], true)?.remove(0), force)
+    }
+
     /// Makes everything that has been done so far durable.
     pub fn sync(&self) -> Result<()> {
         self.engine().sync_all()
@@ -158,6 +167,11 @@ impl Volume {
     /// 2 MiB of memory. Dropping it is a crash, not a close.
     pub fn open_stepped(devices: Vec<Arc<dyn Device>>, options: &Options) -> Result<Self> {
         Self::recover(devices, options, options.memory_limit_bytes().max(2 * MIB))
+    }
+
+    /// Like [`Volume::add_device`].
+    pub fn add_device_on(&self, device: Arc<dyn Device>, force: bool) -> Result<()> {
+        self.engine().store.add_device(device, force)
     }
 
     /// Does one piece of background work.

@@ -1,4 +1,4 @@
-//! The two background threads: one flushes, commits and merges; the other keeps the store.
+//! The background threads: one flushes, commits and merges; one keeps the store; one migrates.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::calm::Calm;
 use super::plan::Policy;
 use crate::error::{Error, Result};
 use crate::units::BLOCK_BYTES;
@@ -37,6 +38,12 @@ pub enum Step {
     Checkpoint,
     /// Evicts all that is clean.
     Evict,
+    /// Does one step of migration, if any is worth doing.
+    Migrate,
+    /// Has migration empty slots and drain the fast device, however much room there is.
+    Urge,
+    /// Discards a batch of freed slots.
+    Discard,
 }
 
 /// What the flusher thread remembers between ticks.
@@ -62,7 +69,12 @@ impl Engine {
             checkpointed_at = Instant::now();
             engine.store.checkpoint()
         });
-        Ok(vec![flusher, keeper.inspect_err(|_| self.stop())?])
+        let mut calm = Calm::new(self.load(), Instant::now());
+        let migrator = self.spawn("wsb-migrate", move |engine| engine.tend(&mut calm));
+        [Ok(flusher), keeper, migrator]
+            .into_iter()
+            .collect::<Result<_>>()
+            .inspect_err(|_| self.stop())
     }
 
     /// Asks the threads to end.
@@ -70,6 +82,7 @@ impl Engine {
         self.stopping.store(true, Relaxed);
         self.work.raise();
         self.store.work.raise();
+        self.store.fast_device_fills.raise();
     }
 
     /// Finishes all pending work, so that everything is durable and the accounts of space are exact.
@@ -99,6 +112,9 @@ impl Engine {
             Step::Merge => drop(self.merge_patches(Duration::ZERO)?),
             Step::Commit => self.sync_all()?,
             Step::Checkpoint => self.store.checkpoint()?,
+            Step::Migrate => drop(self.migrate()?),
+            Step::Urge => self.urge_migration(),
+            Step::Discard => drop(self.store.discard_batch()?),
             Step::Evict => {
                 self.trim_to(0, 0);
                 self.tidy_indexes();

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::Engine;
 use super::flush::Flusher;
+use super::hints::Hint;
 use super::inode::Inode;
 use super::page::Page;
 use super::page_map::PageMap;
@@ -42,11 +43,13 @@ struct Batch {
     charged_blocks: u64,
     /// Each changed page, and the blocks that it holds.
     held: Vec<(u64, u64)>,
+    hints: Vec<Hint>,
 }
 
 impl Engine {
     /// Makes a file durable, with every change to the namespace so far.
     pub fn sync_file(&self, inode: &Arc<Inode>) -> Result<()> {
+        self.counters.syncs.add(1);
         self.commit(inode)?;
         self.store.sync()
     }
@@ -165,7 +168,13 @@ impl Engine {
 
     /// Logs the maps of `pages`, and raises the logged size to `size`: everything that was written
     /// below it is in these maps or in the log. `ends_commit` says that this is the whole file.
-    fn record(&self, inode: &Inode, pages: &[u64], size: u64, ends_commit: bool) -> Result<()> {
+    pub(super) fn record(
+        &self,
+        inode: &Inode,
+        pages: &[u64],
+        size: u64,
+        ends_commit: bool,
+    ) -> Result<()> {
         let _recording = inode.recording.lock();
         let limit = size.max(inode.attributes().record.size);
         let mut batch = Batch::default();
@@ -189,7 +198,7 @@ impl Engine {
                 .as_ref()
                 .is_some_and(|map| page_start(index) < limit || map.with_data() == 0)
             {
-                batch.add(inode, &mut page);
+                batch.add(self, inode, &mut page);
             }
         }
         batch.size = batch.size.max(size);
@@ -224,6 +233,7 @@ impl Engine {
         }
         drop(attributes);
         self.store.available.adjust(batch.charged_blocks as i64);
+        self.add_hints(batch.hints)?;
 
         // Only now may the pages be evicted, since the catalog has them.
         let mut has_retired = false;
@@ -249,7 +259,7 @@ impl Engine {
 }
 
 impl Batch {
-    fn add(&mut self, inode: &Inode, page: &mut Page) {
+    fn add(&mut self, engine: &Engine, inode: &Inode, page: &mut Page) {
         let (index, stored_held) = (page.index, page.stored_held);
         let map = page.loaded_map();
         self.pages.push(index);
@@ -259,6 +269,12 @@ impl Batch {
         }
         let (changes, held) = (map.record(inode.id, index, &mut self.transaction), map.held());
         self.ticket = self.ticket.max(changes.ticket);
+        for reason in engine.reasons(map, changes.written_end > 0) {
+            let hint = Hint::new(reason, inode.id, index);
+            if !self.hints.contains(&hint) {
+                self.hints.push(hint);
+            }
+        }
         if changes.written_end > 0 {
             self.size = self.size.max(page_start(index) + changes.written_end as u64);
         }

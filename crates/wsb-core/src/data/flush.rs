@@ -7,10 +7,10 @@ use super::Engine;
 use super::inode::Inode;
 use super::lanes::Lane;
 use super::page::{Flushing, Page, SharedPage};
-use super::page_map::StoredBlock;
+use super::page_map::{PageMap, StoredBlock};
 use super::patch::Patch;
 use super::per_block::PerBlock;
-use super::plan::{Circumstances, Fill, Plan, Policy, plan};
+use super::plan::{Circumstances, Fill, Origin, Plan, Policy, plan};
 use super::scrap::Scrap;
 use crate::device::Payload;
 use crate::error::Result;
@@ -23,6 +23,8 @@ pub(super) const JOB_BLOCKS: usize = 256;
 /// A job is gathered if it lies in this many pieces, and memory is not too small for the copy.
 const GATHERED_RUNS_MIN: usize = 32;
 const GATHERING_FRAMES_MIN: usize = (32 << 20) / BLOCK_BYTES;
+/// Fewer blocks of a page than this are not worth a run of their own on a big device.
+pub(super) const SMALL_BLOCKS: u32 = 16;
 /// The most that a patch can add to the catalog.
 const BLOCKS_PER_PATCH: u64 = 2;
 
@@ -32,6 +34,7 @@ pub(super) struct PageFlush {
     shared: SharedPage,
     scrap: Arc<Scrap>,
     plan: Plan,
+    purpose: Purpose,
     /// The old content of the blocks that stage 1 reads.
     bases: PerBlock<(StoredBlock, Option<Patch>)>,
     /// Those blocks, complete. Readers share the scrap page, so it cannot be filled in place.
@@ -43,7 +46,7 @@ pub(super) struct PageFlush {
 
 /// Pages that are written together.
 pub(super) struct Job {
-    /// Whole pages come first, since the blocks of sparse ones are adjacent on the device.
+    /// By purpose, since the blocks of one purpose are adjacent on a device.
     pub flushes: Vec<PageFlush>,
     /// Empty, or a copy of all their blocks in order.
     gathered: Vec<Frames>,
@@ -62,7 +65,7 @@ impl PageFlush {
 impl Job {
     /// Pinning a scattered frame for a device costs more than copying it, so those are gathered.
     fn new(engine: &Engine, mut flushes: Vec<PageFlush>) -> Self {
-        flushes.sort_by_key(|flush| flush.plan.write != ALL_BLOCKS);
+        flushes.sort_by_key(|flush| flush.purpose as usize);
         let mut job = Self { flushes, gathered: Vec::new() };
         if engine.limits.frames < GATHERING_FRAMES_MIN {
             return job;
@@ -157,6 +160,39 @@ impl<'a> Flusher<'a> {
         Ok(())
     }
 
+    /// Starts writing again the blocks that `choose` picks from a page's map. A page that is being
+    /// changed, or whose map cannot be read, is left alone.
+    pub fn add_misplaced(
+        &mut self,
+        inode: &Arc<Inode>,
+        index: u64,
+        choose: impl Fn(&PageMap) -> u64,
+    ) -> Result<()> {
+        loop {
+            let engine = self.engine;
+            let add = |shared: &SharedPage, page: &mut Page| match choose(page.loaded_map()) {
+                _ if page.scrap.is_some() => Added::Done,
+                _ if page.flushing.is_some() => Added::InFlight,
+                0 => Added::Done,
+                moves => self.freeze(inode, shared, page, moves),
+            };
+            match engine.with_page(inode, index, |_| true, add).unwrap_or(Added::Done) {
+                Added::Done => return Ok(()),
+                Added::InFlight => {
+                    self.submit().and_then(|()| engine.wait_for_flush(inode, index))?
+                }
+                Added::NeedsRoom => self.begin_job()?,
+            }
+        }
+    }
+
+    fn begin_job(&mut self) -> Result<()> {
+        self.submit()?;
+        self.promised_blocks = self.engine.promise_blocks(JOB_BLOCKS)?;
+        self.lane = Some(self.engine.lanes.take_any());
+        Ok(())
+    }
+
     fn try_add(&mut self, inode: &Arc<Inode>, index: u64) -> Result<Added> {
         let (engine, merges) = (self.engine, self.policy.fill == Fill::Always);
         let needs_map = |page: &Page| page.scrap.as_ref().map_or(merges, |scrap| !scrap.is_full());
@@ -164,29 +200,32 @@ impl<'a> Flusher<'a> {
             let added =
                 engine.with_page(inode, index, needs_map, |shared, page| match &page.flushing {
                     Some(_) if page.scrap.is_some() => Added::InFlight,
-                    None if page.scrap.is_some() || merges => self.freeze(inode, shared, page),
+                    None if page.scrap.is_some() || merges => self.freeze(inode, shared, page, 0),
                     _ => Added::Done,
                 });
             // Dirty data whose map cannot be read can never be flushed.
             match engine.store.vital(added)? {
-                Added::NeedsRoom => {
-                    self.submit()?;
-                    self.promised_blocks = engine.promise_blocks(JOB_BLOCKS)?;
-                    self.lane = Some(engine.lanes.take_any());
-                }
+                Added::NeedsRoom => self.begin_job()?,
                 added => return Ok(added),
             }
         }
         Ok(Added::Done)
     }
 
-    fn freeze(&mut self, inode: &Arc<Inode>, shared: &SharedPage, page: &mut Page) -> Added {
+    fn freeze(
+        &mut self,
+        inode: &Arc<Inode>,
+        shared: &SharedPage,
+        page: &mut Page,
+        moves: u64,
+    ) -> Added {
         let engine = self.engine;
         let file_bytes = inode.bytes_in_page(page.index);
         let fill = if engine.has_too_many_patches() { Fill::Always } else { self.policy.fill };
         let policy = Policy { fill, ..self.policy };
         let fill_whole_pages = engine.tuning.fill_whole_pages;
-        let circumstances = Circumstances { policy, file_bytes, may_patch: true, fill_whole_pages };
+        let circumstances =
+            Circumstances { policy, file_bytes, moves, may_patch: true, fill_whole_pages };
         let mut plan = plan(page, circumstances);
         let mut charge = u64::from(plan.patch.count_ones()) * BLOCKS_PER_PATCH;
         if charge > 0 && !engine.store.available.try_take(charge) {
@@ -241,6 +280,7 @@ impl<'a> Flusher<'a> {
             shared,
             scrap,
             plan,
+            purpose: Purpose::Page,
             bases,
             filled: None,
             stored: Vec::new(),
@@ -257,9 +297,15 @@ impl<'a> Flusher<'a> {
         let unused_blocks = std::mem::take(&mut self.promised_blocks) + engine.fill(&mut job);
         engine.store.return_promise(unused_blocks);
         engine.store.check_healthy()?;
+        let origin = self.policy.origin;
+        job.iter_mut().for_each(|flush| flush.purpose = engine.purpose(flush.plan.write, origin));
         let mut job = Job::new(engine, job);
         engine.place(&mut job)?;
-        engine.submit_job(&mut lane, job)
+        engine.submit_job(&mut lane, job)?;
+        if origin != Origin::Caller && engine.are_callers_waiting() {
+            engine.shorten(&mut lane);
+        }
+        Ok(())
     }
 }
 
@@ -309,29 +355,36 @@ impl Engine {
         unreadable
     }
 
+    fn purpose(&self, blocks: u64, origin: Origin) -> Purpose {
+        match origin {
+            _ if blocks == ALL_BLOCKS => Purpose::Page,
+            _ if blocks.count_ones() >= SMALL_BLOCKS => Purpose::Packed,
+            Origin::Emptying => Purpose::Evacuated,
+            Origin::Caller | Origin::Background if self.store.fast_device.is_some() => {
+                Purpose::Small
+            }
+            _ => Purpose::Packed,
+        }
+    }
+
     /// Gives each block an address on the least busy device, and its checksum.
     fn place(&self, job: &mut Job) -> Result<()> {
         let mut checksums = job.blocks().map(checksum).collect::<Vec<_>>().into_iter();
         let job = &mut job.flushes;
-        let device = self.store.least_busy_device();
-        for (purpose, is_whole) in [(Purpose::Page, true), (Purpose::Packed, false)] {
-            let has_purpose = |flush: &PageFlush| (flush.plan.write == ALL_BLOCKS) == is_whole;
-            let count: u32 = job
-                .iter()
-                .filter(|flush| has_purpose(flush))
-                .map(|flush| flush.plan.write.count_ones())
-                .sum();
+        for flushes in job.chunk_by_mut(|one, next| one.purpose == next.purpose) {
+            let purpose = flushes[0].purpose;
+            let count: u32 = flushes.iter().map(|flush| flush.plan.write.count_ones()).sum();
             if count == 0 {
                 continue;
             }
             let mut addresses = vec![BlockAddress::default(); count as usize];
-            self.store.allocate(device, purpose, &mut addresses)?;
-            if !is_whole && !self.tuning.pack_blocks {
+            self.store.allocate(self.store.device_for(purpose), purpose, &mut addresses)?;
+            if purpose != Purpose::Page && !self.tuning.pack_blocks {
                 // No block follows its predecessor then, so each is a request of its own.
                 addresses.reverse();
             }
             let mut addresses = addresses.into_iter();
-            for flush in job.iter_mut().filter(|flush| has_purpose(flush)) {
+            for flush in flushes {
                 let blocks = addresses
                     .by_ref()
                     .zip(&mut checksums)

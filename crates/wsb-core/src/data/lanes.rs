@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
-use super::flush::Job;
+use super::flush::{JOB_BLOCKS, Job};
 use super::inode::Inode;
 use super::page::Page;
 use crate::device::{Devices, Payload, Queue};
@@ -150,6 +150,13 @@ impl Engine {
             && let Some((job, outcome)) = lane.next_finished()
         {
             self.finish_job(job, outcome);
+        }
+    }
+
+    /// Waits until the next job will make no more than one for each device.
+    pub(super) fn shorten(&self, lane: &mut Lane<'_, Job>) {
+        while lane.bytes() > (self.store.devices.count() - 1) * JOB_BLOCKS * BLOCK_BYTES {
+            self.reap(lane, true);
         }
     }
 

@@ -3,27 +3,32 @@
 //! A write goes to a scrap page. A flush turns scraps into blocks and patches in the page's map. A
 //! commit puts maps and the file's size in the log, in page order, once their blocks are durable.
 //!
-//! Lock order: an inode's `appending`, `committing`, `resizing` and `recording`; a lane; a page, or
-//! attributes by inode number; `changed`; the engine's lists; the store. Nobody waits for memory
-//! with more than `appending` held, or for free blocks with more than `committing`.
+//! Lock order: migration; an inode's `appending`, `committing`, `resizing` and `recording`; a lane;
+//! a page, or attributes by inode number; `changed`; the engine's lists and hints; the store. No
+//! caller waits for memory with more than `appending` held, or for free blocks with more than
+//! `committing`.
 
 mod advice;
 mod allocate;
 mod background;
+mod calm;
 mod commit;
 mod evict;
 mod fetch;
 mod flush;
 mod futures;
+mod hints;
 mod inode;
 mod lanes;
 mod merge;
+mod migration;
 mod page;
 mod page_map;
 mod pages;
 mod patch;
 mod per_block;
 mod plan;
+mod precedence;
 mod pressure;
 mod read;
 
@@ -31,6 +36,7 @@ mod record;
 mod scrap;
 mod segments;
 mod stream;
+mod sweep;
 mod table;
 mod truncate;
 mod usage;
@@ -49,10 +55,13 @@ pub use self::background::Step;
 use self::evict::Clocks;
 use self::flush::Job;
 use self::futures::AwaitedFetches;
+use self::hints::Hints;
 pub(crate) use self::inode::{Attributes, Inode};
 use self::lanes::Lanes;
 use self::merge::MergeQueue;
+use self::migration::Migration;
 pub(crate) use self::page_map::{PAGES_MAX, PageMap, StoredBlock, StoredPages, page_keys};
+use self::precedence::Precedence;
 use self::pressure::DirtyCursor;
 pub use self::record::FileType;
 pub(crate) use self::record::{InodeRecord, SET_GID, SET_UID, Timestamp};
@@ -92,6 +101,10 @@ pub(crate) struct Engine {
     read_lanes: Lanes<ReadJob>,
     awaited: AwaitedFetches,
     merges: MergeQueue,
+    hints: Hints,
+    migration: Mutex<Migration>,
+    discards: bool,
+    precedence: Precedence,
     clocks: Clocks,
     /// Raised when memory is getting short, or the pool is growing.
     work: Signal,
@@ -111,6 +124,8 @@ struct Counters {
     flush_bytes: Counter,
     writer_flushes: Counter,
     patches: Counter,
+    migrated_blocks: Counter,
+    syncs: Counter,
 }
 
 impl Engine {
@@ -138,6 +153,10 @@ impl Engine {
             lanes: Lanes::new(),
             read_lanes: Lanes::new(),
             merges: MergeQueue::default(),
+            hints: Hints::default(),
+            migration: Mutex::default(),
+            discards: options.discard,
+            precedence: Precedence::default(),
             clocks: Clocks::default(),
             work: Signal::default(),
             stopping: false.into(),
@@ -168,6 +187,7 @@ impl Engine {
             flush_bytes: counters.flush_bytes.get(),
             writer_flushes: counters.writer_flushes.get(),
             patches: counters.patches.get(),
+            migrated_bytes: counters.migrated_blocks.get() * BLOCK_BYTES as u64,
             memory_limit_bytes: self.limits.total_bytes as u64,
             dirty_bytes: bytes(self.dirty_frames().saturating_sub(self.pool.batched())),
             cached_bytes: bytes(self.usage.cached_frames()),

@@ -28,23 +28,38 @@ pub(super) struct Policy {
     pub log_only: bool,
     /// What is written stays in the read cache. Bulk writes must not push the hot set out.
     pub keep_clean: bool,
+    pub origin: Origin,
+}
+
+/// On whose behalf a flush runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Caller,
+    Background,
+    Migration,
+    /// Migration out of slots that are to become free.
+    Emptying,
 }
 
 impl Policy {
     /// A writer submits the pages that it filled.
-    pub const STREAM: Self = Self { fill: Fill::Never, log_only: false, keep_clean: false };
+    pub const STREAM: Self =
+        Self { fill: Fill::Never, log_only: false, keep_clean: false, origin: Origin::Caller };
     /// The same in a file of modest size, which is likely to be read soon.
     pub const SHORT_STREAM: Self = Self { keep_clean: true, ..Self::STREAM };
     /// A writer found the dirty budget spent.
     pub const WRITER: Self = Self::STREAM;
     /// The background keeps ahead of the writers.
-    pub const PRESSURE: Self = Self { fill: Fill::Always, ..Self::STREAM };
+    pub const PRESSURE: Self =
+        Self { fill: Fill::Always, origin: Origin::Background, ..Self::STREAM };
     /// Somebody waits for a commit.
     pub const COMMIT: Self = Self { keep_clean: true, ..Self::STREAM };
     /// The same, with little dirty data.
     pub const SMALL_COMMIT: Self = Self { log_only: true, ..Self::COMMIT };
     /// There is time to leave no patches behind.
-    pub const TIDY: Self = Self { fill: Fill::Always, ..Self::COMMIT };
+    pub const TIDY: Self = Self { keep_clean: true, ..Self::PRESSURE };
+    pub const MOVE: Self = Self { origin: Origin::Migration, ..Self::PRESSURE };
+    pub const EMPTY: Self = Self { origin: Origin::Emptying, ..Self::PRESSURE };
 }
 
 #[derive(Clone, Copy, Default)]
@@ -63,6 +78,8 @@ pub(super) struct Circumstances {
     pub policy: Policy,
     /// How much of the page lies inside the file. The rest is known to be zeros.
     pub file_bytes: usize,
+    /// Mapped blocks to write again though they have not changed.
+    pub moves: u64,
     pub may_patch: bool,
     pub fill_whole_pages: bool,
 }
@@ -77,7 +94,7 @@ pub(super) fn is_worth_merging(map: &PageMap) -> bool {
 
 /// Plans the flush of a page that has no flush in flight, and has its map unless it is full.
 pub(super) fn plan(page: &Page, circumstances: Circumstances) -> Plan {
-    let Circumstances { policy, file_bytes, may_patch, fill_whole_pages } = circumstances;
+    let Circumstances { policy, file_bytes, moves, may_patch, fill_whole_pages } = circumstances;
     let Some(map) = &page.map else { return Plan { write: ALL_BLOCKS, ..Plan::default() } };
     let dirty = page.dirty();
     let whole = page.scrap.as_ref().map_or(0, |scrap| scrap.segments.whole_blocks());
@@ -100,7 +117,7 @@ pub(super) fn plan(page: &Page, circumstances: Circumstances) -> Plan {
         _ if fill_whole_pages => (changed | map.mapped(), 0),
         _ if policy.log_only => (dirty, dirty),
         Fill::Always if is_dense => (changed | map.mapped(), tiny),
-        Fill::Always => (changed, tiny),
+        Fill::Always => (changed | moves & map.mapped(), tiny),
         Fill::Never => (dirty, tiny | needs_read),
     };
     let patchable = patchable & !crowded & if may_patch { ALL_BLOCKS } else { !dirty };

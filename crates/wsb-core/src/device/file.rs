@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, IoSlice, IoSliceMut, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::io::{ReadWriteFlags, preadv, pwritev2, retry_on_intr};
 
 use super::Device;
+use super::discard::Discard;
 use crate::error::{Error, Result};
 use crate::units::BLOCK_BYTES;
 
@@ -22,6 +24,7 @@ struct FileDevice {
     name: String,
     file: File,
     size_bytes: u64,
+    discard: Discard,
     /// Claims on other names for the same storage: a loop device's image, an image's loop devices.
     _aliases: Vec<File>,
 }
@@ -58,7 +61,13 @@ pub(crate) fn peek(path: &Path) -> Result<Arc<dyn Device>> {
         let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
         rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT).map_err(io::Error::from)?;
         let (name, size_bytes) = (path.display().to_string(), file.seek(SeekFrom::End(0))?);
-        Ok(Arc::new(FileDevice { name, file, size_bytes, _aliases: Vec::new() }))
+        Ok(Arc::new(FileDevice {
+            name,
+            file,
+            size_bytes,
+            discard: Discard::Never,
+            _aliases: Vec::new(),
+        }))
     };
     open().map_err(|error| error.about(path.display()))
 }
@@ -97,7 +106,8 @@ impl FileDevice {
             }
         }
         let size_bytes = file.seek(SeekFrom::End(0))?;
-        Ok(Self { name: path.display().to_string(), file, size_bytes, _aliases: aliases })
+        let discard = Discard::for_device(metadata, &aliases);
+        Ok(Self { name: path.display().to_string(), file, size_bytes, discard, _aliases: aliases })
     }
 }
 
@@ -176,6 +186,10 @@ impl Device for FileDevice {
 
     fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
+    }
+
+    fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.discard.run(&self.file, bytes)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,5 +1,6 @@
 //! Block devices: the trait they implement, and the batched I/O that the layers above use.
 
+mod discard;
 mod file;
 mod queue;
 mod request;
@@ -9,7 +10,9 @@ mod signature;
 pub mod simulator;
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
 pub(crate) use file::{open_all, peek};
 pub(crate) use queue::{Destination, Payload, Queue};
@@ -35,6 +38,17 @@ pub trait Device: Send + Sync {
 
     /// Makes every write that has completed durable.
     fn flush(&self) -> io::Result<()>;
+
+    /// Says that these bytes are not needed. Until they are written again, they may read as anything.
+    fn discard(&self, _bytes: Range<u64>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// For a device that simulates its speed: books a request of this size, and says when it ends.
+    /// The request is carried out then, so one thread can keep many such devices busy.
+    fn due(&self, _bytes: usize) -> Option<Instant> {
+        None
+    }
 
     /// The descriptor through which io_uring may do the reads and writes.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

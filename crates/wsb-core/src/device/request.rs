@@ -1,6 +1,7 @@
 //! Vectored device requests, and the ring that runs many of them at once.
 //!
-//! Without io_uring the ring runs each request with a plain system call when it is reaped.
+//! Without io_uring the ring runs each request with a plain system call when it is reaped, or when
+//! a device that simulates its speed says that it is due.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -8,7 +9,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::slice;
 use std::time::{Duration, Instant};
 
-use io_uring::{IoUring, opcode, types::Fd};
+use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{IoUring, opcode};
 
 use super::Device;
 use super::set::Devices;
@@ -27,6 +29,8 @@ pub(super) enum Direction {
     Write,
     /// A write that is on stable media when it completes.
     DurableWrite,
+    /// A flush of the device's cache, which moves no bytes.
+    Flush,
 }
 
 /// One transfer between consecutive blocks and scattered memory.
@@ -34,6 +38,9 @@ pub(super) struct Request {
     pub direction: Direction,
     pub start: BlockAddress,
     pub bytes: usize,
+    /// When it began and its device's Bcount then, if it serves to measure the device's speed.
+    pub began: Option<(Instant, u64)>,
+    due: Option<Instant>,
     vectors: Vec<libc::iovec>,
 }
 
@@ -41,6 +48,11 @@ pub(super) struct Request {
 unsafe impl Send for Request {}
 
 impl Request {
+    /// A request with no buffers yet.
+    pub fn new(direction: Direction, start: BlockAddress) -> Self {
+        Self { direction, start, bytes: 0, began: None, due: None, vectors: Vec::new() }
+    }
+
     /// Turns buffers into as few requests as their addresses allow.
     pub fn gather(
         direction: Direction,
@@ -57,10 +69,9 @@ impl Request {
                     last.append(vector);
                 }
                 _ => requests.push(Self {
-                    direction,
-                    start,
                     bytes: memory.len(),
                     vectors: vec![vector],
+                    ..Self::new(direction, start)
                 }),
             }
         }
@@ -86,7 +97,9 @@ impl Request {
     unsafe fn run_now(&self, device: &dyn Device) -> io::Result<()> {
         let parts =
             self.vectors.iter().map(|vector| (vector.iov_base.cast::<u8>(), vector.iov_len));
-        if self.direction == Direction::Read {
+        if self.direction == Direction::Flush {
+            device.flush()
+        } else if self.direction == Direction::Read {
             let buffer = |(start, len)| {
                 // SAFETY: the caller gives this request sole use of the memory.
                 IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) })
@@ -149,9 +162,14 @@ impl Ring {
     /// # Safety
     /// Until [`Ring::turn`] reports the request, its memory must stay allocated; nothing may change
     /// the memory of a write, and nothing may touch the memory of a read.
-    pub unsafe fn push(&mut self, devices: &Devices, request: Request, tag: u64) {
-        match devices.begin(&request) {
-            Ok(()) => self.waiting.push_back((request, tag)),
+    pub unsafe fn push(&mut self, devices: &Devices, mut request: Request, tag: u64) {
+        match devices.begin(&mut request) {
+            Ok(()) if self.uring.is_some() => self.waiting.push_back((request, tag)),
+            Ok(()) => {
+                request.due = devices.device(request.start).due(request.bytes);
+                let place = self.waiting.partition_point(|(other, _)| other.due <= request.due);
+                self.waiting.insert(place, (request, tag));
+            }
             Err(error) => self.refused.push((tag, error)),
         }
     }
@@ -164,7 +182,10 @@ impl Ring {
         let wait_count = usize::from(wait && self.refused.is_empty() && !self.is_empty());
         self.refused.drain(..).for_each(|(tag, error)| done(tag, Err(error)));
         let Some(uring) = &mut self.uring else {
-            for (request, tag) in self.waiting.drain(..wait_count) {
+            let is_due = |due: Instant| due <= Instant::now();
+            let due_count = self.waiting.partition_point(|(it, _)| it.due.is_some_and(is_due));
+            for (request, tag) in self.waiting.drain(..wait_count.max(due_count)) {
+                request.due.into_iter().for_each(wait_until);
                 done(tag, devices.end(&request, run_now(&request)));
             }
             return;
@@ -242,6 +263,9 @@ impl Ring {
                 }
                 Direction::Write => write().build(),
                 Direction::DurableWrite => write().rw_flags(libc::RWF_DSYNC).build(),
+                Direction::Flush => {
+                    opcode::Fsync::new(descriptor).flags(FsyncFlags::DATASYNC).build()
+                }
             };
             let place = self.vacant.pop().unwrap_or_else(|| {
                 self.submitted.push(None);
@@ -251,6 +275,14 @@ impl Ring {
             // SAFETY: `submitted` keeps the vectors until completion, and `push` demands the rest.
             unsafe { queue.push(&entry.user_data(place as u64)) }.expect("the queue has room");
         }
+    }
+}
+
+/// Polls at the end, as a wait for a real device does at the start, since sleeps run over.
+fn wait_until(due: Instant) {
+    std::thread::sleep(due.saturating_duration_since(Instant::now() + POLL_TIME));
+    while Instant::now() < due {
+        std::thread::yield_now();
     }
 }
 

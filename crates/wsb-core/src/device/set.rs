@@ -1,23 +1,29 @@
 //! A volume's devices, addressed by block: blocking batched I/O, flushes, and each one's Bcount.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::Device;
 use super::request::{Direction, Request, Ring};
 use crate::error::{Error, Result};
 use crate::stats::DeviceStats;
 use crate::sync::{AtomicBool, AtomicU64, Mutex};
-use crate::units::{BLOCK_BYTES, BlockAddress, MIB};
+use crate::units::{BLOCK_BYTES, BlockAddress, DEVICES_MAX, MIB, PAGE_BYTES};
 
 /// A device with more than this in flight gains nothing from more.
 const BUSY_BYTES: u64 = 4 * MIB;
 const IDLE_RINGS_MAX: usize = 16;
 
 pub(crate) struct Devices {
-    members: Vec<Member>,
+    /// The first `count` are set.
+    members: Box<[OnceLock<Member>]>,
+    count: AtomicUsize,
     use_uring: bool,
+    /// Requests make progress while nobody waits for them.
+    is_concurrent: bool,
     idle_rings: Mutex<Vec<Ring>>,
     /// Held during a flush. It keeps the first failure, since a second flush could hide the loss.
     flushing: Mutex<Result<()>>,
@@ -30,6 +36,9 @@ struct Member {
     unflushed: AtomicBool,
     /// Bytes in flight.
     bcount: AtomicU64,
+    /// A moving average of how long large writes waited for each MiB of Bcount.
+    nanoseconds_per_mib: AtomicU64,
+    discarded_bytes: AtomicU64,
     reads: Traffic,
     writes: Traffic,
     flushes: AtomicU64,
@@ -62,27 +71,56 @@ impl Devices {
             );
         };
         let uring = possible.then(|| Ring::open_uring().inspect_err(warn).ok()).flatten();
-        let member = |device| Member {
-            device,
-            // A crashed process may have left writes in the device's cache.
-            unflushed: AtomicBool::new(true),
-            bcount: AtomicU64::new(0),
-            reads: Traffic::default(),
-            writes: Traffic::default(),
-            flushes: AtomicU64::new(0),
-        };
-        Self {
-            members: devices.into_iter().map(member).collect(),
+        let set = Self {
+            members: (0..DEVICES_MAX).map(|_| OnceLock::new()).collect(),
+            count: AtomicUsize::new(0),
             use_uring: uring.is_some(),
+            is_concurrent: uring.is_some() || devices.iter().all(|device| device.due(0).is_some()),
             idle_rings: Mutex::new(vec![Ring::new(uring)]),
             flushing: Mutex::new(Ok(())),
             flushes_begun: AtomicU64::new(0),
             flushes_done: AtomicU64::new(0),
-        }
+        };
+        devices.into_iter().for_each(|device| set.push(device));
+        set
+    }
+
+    /// Fails if the device cannot be driven as the others are.
+    pub fn check_newcomer(&self, device: &dyn Device) -> Result<()> {
+        let fits = !self.use_uring || device.descriptor().is_some();
+        fits.then_some(()).ok_or_else(|| Error::invalid("it cannot be driven through io_uring"))
+    }
+
+    /// Only one thread at a time may add a device.
+    pub fn push(&self, device: Arc<dyn Device>) {
+        self.members[self.count()].get_or_init(|| Member {
+            device,
+            // A crashed process may have left writes in the device's cache.
+            unflushed: AtomicBool::new(true),
+            bcount: AtomicU64::new(0),
+            nanoseconds_per_mib: AtomicU64::new(1),
+            discarded_bytes: AtomicU64::new(0),
+            reads: Traffic::default(),
+            writes: Traffic::default(),
+            flushes: AtomicU64::new(0),
+        });
+        self.count.fetch_add(1, Release);
+    }
+
+    fn member(&self, number: usize) -> Option<&Member> {
+        self.members.get(number)?.get()
+    }
+
+    fn known(&self, number: usize) -> &Member {
+        self.member(number).expect("the device exists")
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().map_while(OnceLock::get)
     }
 
     pub fn count(&self) -> usize {
-        self.members.len()
+        self.count.load(Acquire)
     }
 
     pub fn backend(&self) -> &'static str {
@@ -91,20 +129,27 @@ impl Devices {
 
     /// Queued requests run only when somebody waits for them.
     pub fn defers_io(&self) -> bool {
-        !self.use_uring
+        !self.is_concurrent
     }
 
-    pub fn bcount(&self, device: usize) -> u64 {
-        self.members[device].bcount.load(Relaxed)
+    /// A device's Bcount, weighted by how slow it has been. An idle device has none, so a device
+    /// that was misjudged still gets work, and can prove itself.
+    pub fn backlog(&self, device: usize) -> u64 {
+        let member = self.known(device);
+        member.bcount.load(Relaxed).saturating_mul(member.nanoseconds_per_mib.load(Relaxed))
+    }
+
+    pub fn is_busy(&self, device: usize) -> bool {
+        self.known(device).bcount.load(Relaxed) > BUSY_BYTES
     }
 
     pub fn are_all_busy(&self) -> bool {
-        self.members.iter().all(|member| member.bcount.load(Relaxed) > BUSY_BYTES)
+        (0..self.count()).all(|device| self.is_busy(device))
     }
 
     /// Names a block in a message.
     pub fn describe(&self, address: BlockAddress) -> String {
-        let member = self.members.get(address.device());
+        let member = self.member(address.device());
         let name = member.map_or("a device that does not exist", |member| member.device.name());
         format!("{name}, block {}", address.block())
     }
@@ -159,7 +204,7 @@ impl Devices {
         let mut outcome = self.flushing.lock();
         if outcome.is_ok() && self.flushes_done.load(SeqCst) < wanted {
             let number = self.flushes_begun.fetch_add(1, SeqCst) + 1;
-            *outcome = self.members.iter().try_for_each(Member::flush);
+            *outcome = self.flush_members();
             if outcome.is_ok() {
                 self.flushes_done.store(number, SeqCst);
             }
@@ -169,6 +214,29 @@ impl Devices {
 
     pub fn flush_all(&self) -> Result<()> {
         self.flush(self.ticket())
+    }
+
+    /// Flushes the devices that have been written, side by side if there are several.
+    fn flush_members(&self) -> Result<()> {
+        let unflushed =
+            self.members().enumerate().filter(|(_, it)| it.unflushed.swap(false, SeqCst));
+        let flush = |(number, _)| Request::new(Direction::Flush, BlockAddress::new(number, 0));
+        let requests: Vec<_> = unflushed.map(flush).collect();
+        match &requests[..] {
+            // The ring would hand it to a kernel thread.
+            [only] if self.use_uring => self.end(only, self.device(only.start).flush()),
+            // SAFETY: a flush has no memory.
+            _ => unsafe { self.run(requests) },
+        }
+    }
+
+    /// Nothing depends on a discard, so one that fails is only not counted.
+    pub fn discard(&self, start: BlockAddress, blocks: usize) {
+        let (member, offset) = (self.known(start.device()), start.block() * BLOCK_BYTES as u64);
+        let bytes = (blocks * BLOCK_BYTES) as u64;
+        if member.device.discard(offset..offset + bytes).is_ok() {
+            member.discarded_bytes.fetch_add(bytes, Relaxed);
+        }
     }
 
     /// Each device's figures, apart from its free space, which is not known here.
@@ -182,9 +250,10 @@ impl Devices {
             writes: member.writes.requests.load(Relaxed),
             written_bytes: member.writes.bytes.load(Relaxed),
             flushes: member.flushes.load(Relaxed),
+            discarded_bytes: member.discarded_bytes.load(Relaxed),
             in_flight_bytes: member.bcount.load(Relaxed),
         };
-        self.members.iter().map(stats).collect()
+        self.members().map(stats).collect()
     }
 
     /// A ring that is out of descriptors or memory still works, through plain system calls.
@@ -193,33 +262,48 @@ impl Devices {
     }
 
     pub(super) fn device(&self, address: BlockAddress) -> &dyn Device {
-        &*self.members[address.device()].device
+        &*self.known(address.device()).device
     }
 
-    pub(super) fn begin(&self, request: &Request) -> Result<()> {
+    pub(super) fn begin(&self, request: &mut Request) -> Result<()> {
         let end = request.start.block() + (request.bytes / BLOCK_BYTES) as u64;
-        let member = self.members.get(request.start.device());
+        let member = self.member(request.start.device());
         let member = member.filter(|member| end <= member.device.size_bytes() / BLOCK_BYTES as u64);
         let outside = || Error::damage("outside the volume").about(self.describe(request.start));
-        member.ok_or_else(outside)?.bcount.fetch_add(request.bytes as u64, Relaxed);
+        let ahead = member.ok_or_else(outside)?.bcount.fetch_add(request.bytes as u64, Relaxed);
+        let is_sample = request.direction == Direction::Write && request.bytes >= PAGE_BYTES;
+        if is_sample && self.is_concurrent && self.count() > 1 {
+            request.began = Some((Instant::now(), ahead + request.bytes as u64));
+        }
         Ok(())
     }
 
     pub(super) fn end(&self, request: &Request, outcome: io::Result<()>) -> Result<()> {
-        let member = &self.members[request.start.device()];
+        let member = self.known(request.start.device());
         member.bcount.fetch_sub(request.bytes as u64, Relaxed);
-        if request.direction == Direction::Read {
-            member.reads.count(request.bytes);
-        } else {
-            member.writes.count(request.bytes);
-            member.unflushed.fetch_or(request.direction == Direction::Write, SeqCst);
+        match request.direction {
+            Direction::Read => member.reads.count(request.bytes),
+            Direction::Flush => _ = member.flushes.fetch_add(1, Relaxed),
+            Direction::Write | Direction::DurableWrite => {
+                member.writes.count(request.bytes);
+                member.unflushed.fetch_or(request.direction == Direction::Write, SeqCst);
+            }
         }
-        outcome.map_err(|error| self.failure(request.direction, request.start, &error))
+        if let Some((began, bcount)) = request.began {
+            let sample = (began.elapsed().as_nanos() * u128::from(MIB) / u128::from(bcount)) as u64;
+            let average = member.nanoseconds_per_mib.load(Relaxed);
+            member.nanoseconds_per_mib.store(average - average / 4 + sample / 4, Relaxed);
+        }
+        outcome.map_err(|error| self.failure(request, &error))
     }
 
-    fn failure(&self, direction: Direction, start: BlockAddress, error: &io::Error) -> Error {
-        let verb = if direction == Direction::Read { "read" } else { "write" };
-        Error::new(libc::EIO, format!("{}: {verb} failed: {error}", self.describe(start)))
+    fn failure(&self, request: &Request, error: &io::Error) -> Error {
+        let subject = match request.direction {
+            Direction::Flush => format!("{}: flush", self.device(request.start).name()),
+            Direction::Read => format!("{}: read", self.describe(request.start)),
+            _ => format!("{}: write", self.describe(request.start)),
+        };
+        Error::new(libc::EIO, format!("{subject} failed: {error}"))
     }
 
     /// # Safety
@@ -248,16 +332,5 @@ impl Devices {
             idle.push(ring);
         }
         outcome
-    }
-}
-
-impl Member {
-    fn flush(&self) -> Result<()> {
-        if !self.unflushed.swap(false, SeqCst) {
-            return Ok(());
-        }
-        self.flushes.fetch_add(1, Relaxed);
-        let failed = |error| format!("{}: flush failed: {error}", self.device.name());
-        self.device.flush().map_err(|error| Error::new(libc::EIO, failed(error)))
     }
 }

@@ -2,7 +2,8 @@
 //! and hardware faults. Every choice comes from a seed, so a seed replays a failure.
 //!
 //! A device promises only this: a 512-byte sector is written whole or not at all, a flush makes
-//! durable the writes that ended before it began, and a durable write makes itself durable.
+//! durable the writes that ended before it began, and a durable write makes itself durable. A
+//! discard is a write of zeros.
 //!
 //! ```
 //! use wsb_core::simulator::Simulator;
@@ -24,6 +25,7 @@
 mod sparse;
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -104,6 +106,13 @@ impl Simulator {
     pub fn new(sizes_bytes: &[u64], seed: u64) -> Self {
         let disks = sizes_bytes.iter().map(|&size_bytes| Disk { size_bytes, ..Disk::default() });
         Snapshot { disks: disks.collect(), clock: 0 }.start(seed)
+    }
+
+    /// Plugs in one more blank device, which is the last of [`Simulator::devices`] from now on.
+    pub fn plug_in(&self, size_bytes: u64) {
+        let mut machine = self.0.lock();
+        machine.now.disks.push(Disk { size_bytes, ..Disk::default() });
+        machine.latency_max.push(Duration::ZERO);
     }
 
     /// The devices, to format, open or check a volume on.
@@ -408,6 +417,11 @@ impl Device for SimulatedDevice {
             disk.persist(&write);
         }
         Ok(())
+    }
+
+    fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        let zeros = vec![IoSlice::new(&ZEROS); (bytes.end - bytes.start) as usize / BLOCK_BYTES];
+        self.write(bytes.start, &zeros, false)
     }
 
     fn flush(&self) -> io::Result<()> {

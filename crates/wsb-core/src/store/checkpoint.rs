@@ -10,13 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 use super::Store;
-use super::allocator::{FreeMap, GroupId, Purpose};
+use super::allocator::{FreeMap, GroupId, Purpose, restrand};
 use super::catalog::Table;
 use super::key::{Key, Kind};
 use super::merge::{Change, Merged, merge};
 use super::node::NodeRef;
 use super::superblock::Superblock;
 use super::transaction::{Record, SpaceChange, Transaction};
+use crate::device::Devices;
 use crate::error::{Error, Result};
 use crate::sync::MutexGuard;
 use crate::units::{BlockAddress, Extent};
@@ -27,6 +28,14 @@ const LEDGER_RECORDS_PER_VALUE: usize = 64;
 pub(super) struct Checkpointed {
     pub superblock: Superblock,
     pub ledger: Ledger,
+}
+
+impl Checkpointed {
+    /// Writes it again as the next generation, after which no superblock names an older one.
+    pub fn repeat(&mut self, devices: &Devices) -> Result<()> {
+        self.superblock.generation += 1;
+        self.superblock.write(devices)
+    }
 }
 
 #[derive(Default)]
@@ -158,13 +167,15 @@ impl Store {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => entry.insert(id.load(&self.catalog)?),
             }[position];
-            let before = slot.count_ones();
+            let before = *slot;
             match change {
                 SpaceChange::Claim(_) => *slot |= extent.mask,
                 SpaceChange::Release(_) => *slot &= !extent.mask,
             }
             let used = &mut next.devices[id.device].used_blocks;
-            *used = (*used + u64::from(slot.count_ones())).saturating_sub(before.into());
+            *used =
+                (*used + u64::from(slot.count_ones())).saturating_sub(before.count_ones().into());
+            restrand(&mut next.stranded_blocks[id.device], before, *slot);
         }
         Ok(maps)
     }
@@ -213,7 +224,7 @@ impl Store {
     }
 
     fn write_tree(&self, root: NodeRef, changes: &[Change<'_>]) -> Result<Merged> {
-        let device = self.least_busy_device();
+        let device = self.device_for(Purpose::Catalog);
         merge(&self.catalog.nodes, root, changes, &mut |blocks| {
             self.allocate(device, Purpose::Catalog, blocks)
         })

@@ -7,15 +7,15 @@ use zerocopy::{FromZeros, transmute};
 
 use super::Store;
 use super::superblock::{
-    Content, DEVICE_BYTES_MAX, DEVICE_BYTES_MIN, DEVICES_MAX, LABEL_BYTES, LOG_SLOTS, MAGIC,
-    Superblock, VERSION, probe,
+    Content, DEVICE_BYTES_MAX, DEVICE_BYTES_MIN, FAST, LABEL_BYTES, LOG_SLOTS, MAGIC, Superblock,
+    VERSION, probe,
 };
 use super::transaction::Transaction;
 use crate::device::{Device, Devices};
 use crate::error::{Error, Result};
 use crate::memory::BlockBuffer;
 use crate::options::FormatOptions;
-use crate::units::{BlockAddress, MIB, PAGE_BLOCKS, PAGE_BYTES};
+use crate::units::{BlockAddress, DEVICES_MAX, MIB, PAGE_BLOCKS, PAGE_BYTES};
 
 /// The log takes this fraction of a volume, within [`LOG_SLOTS`].
 const LOG_SHARE: u64 = 32;
@@ -38,7 +38,7 @@ pub(crate) fn check_device_size(bytes: u64) -> Result<()> {
     }
 }
 
-fn check_device(device: &dyn Device, force: bool) -> Result<()> {
+pub(super) fn check_device(device: &dyn Device, force: bool) -> Result<()> {
     check_device_size(device.size_bytes())?;
     let content = match if force { Content::Unknown } else { probe(device)? } {
         Content::Unknown => return Ok(()),
@@ -64,6 +64,9 @@ impl Store {
                 devices.len()
             )));
         }
+        if options.first_is_fast && devices.len() == 1 {
+            return Err(Error::invalid("a fast device needs at least one other device"));
+        }
         if options.label.len() > LABEL_BYTES {
             return Err(Error::invalid(format!(
                 "the label is over the limit of {LABEL_BYTES} bytes"
@@ -83,10 +86,13 @@ impl Store {
             check_device(&**device, options.force).map_err(|error| error.about(device.name()))?;
             record.slots = device.size_bytes() / PAGE_BYTES as u64;
         }
+        superblock.devices[0].role = if options.first_is_fast { FAST } else { 0 };
         let sizes = || superblock.members().iter().map(|record| record.slots);
-        let (log_device, largest) =
+        let (largest, _) =
             sizes().enumerate().rev().max_by_key(|(_, slots)| *slots).expect("there is a device");
-        let log_slots = (sizes().sum::<u64>() / LOG_SHARE).min(largest / 2);
+        let log_device = superblock.fast_device().unwrap_or(largest);
+        let log_slots =
+            (sizes().sum::<u64>() / LOG_SHARE).min(superblock.devices[log_device].slots / 2);
         superblock.log_slots = log_slots.clamp(LOG_SLOTS.start, LOG_SLOTS.end - 1);
         superblock.log_device = log_device as u32;
 
@@ -102,7 +108,6 @@ impl Store {
         store.apply(&mut store.journal.lock(), content);
         let mut last = store.checkpointed.lock();
         store.checkpoint_with(&mut last, |_| {})?;
-        last.superblock.generation += 1;
-        last.superblock.write(&store.devices)
+        last.repeat(&store.devices)
     }
 }

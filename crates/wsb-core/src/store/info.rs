@@ -55,6 +55,8 @@ pub struct DeviceInfo {
     pub size_bytes: u64,
     /// The part of that which holds the log.
     pub log_bytes: u64,
+    /// Whether it is the fast device.
+    pub fast: bool,
 }
 
 fn describe(superblock: &Superblock) -> Info {
@@ -66,6 +68,7 @@ fn describe(superblock: &Superblock) -> Info {
             name: None,
             size_bytes: superblock.devices[number].slots * PAGE_BYTES as u64,
             log_bytes: if holds_log { superblock.log_slots * PAGE_BYTES as u64 } else { 0 },
+            fast: superblock.fast_device() == Some(number),
         }
     };
     Info {

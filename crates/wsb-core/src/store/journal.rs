@@ -36,6 +36,7 @@ pub(super) struct Journal {
 pub(super) struct Pending {
     pub space_changes: Vec<SpaceChange>,
     pub records: usize,
+    pub released_blocks: u64,
     keys: usize,
     /// The size of the changed keys and their values.
     entry_bytes: usize,
@@ -173,7 +174,7 @@ impl Store {
         let keys = (journal.active.keys + transaction.records.len()) as u64;
         let leaves = (keys * (NODE_BLOCKS_MAX as u64 + 2)).min(2 * old_blocks);
         let growth = growth_blocks(journal.active.entry_bytes + transaction.bytes());
-        let needed = leaves + growth + old_blocks / 32 + self.capacity.groups / 4 + 32;
+        let needed = leaves + growth + old_blocks / 32 + self.capacity.read().groups / 4 + 32;
         let more = needed.saturating_sub(journal.active.promised_blocks);
         let take = |free: i64| Some(free - more as i64).filter(|left| *left >= 0 || is_first);
         let admitted = more == 0 || self.unpromised.fetch_update(Relaxed, Relaxed, take).is_ok();
@@ -196,7 +197,12 @@ impl Store {
                         pending.entry_bytes -= key_bytes + old.map_or(0, |value| value.len());
                     }
                 }
-                Record::Space(change) => pending.space_changes.push(change),
+                Record::Space(change) => {
+                    if let SpaceChange::Release(extent) = change {
+                        pending.released_blocks += u64::from(extent.mask.count_ones());
+                    }
+                    pending.space_changes.push(change);
+                }
                 Record::Tally(change) => journal.tally.add(change),
             }
         }

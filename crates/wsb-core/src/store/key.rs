@@ -13,7 +13,7 @@ pub(crate) const VALUE_BYTES_MAX: usize = 12 * 1024;
 const KIND_SHIFT: u32 = 56;
 pub(crate) const INDEX_MAX: u64 = (1 << KIND_SHIFT) - 1;
 
-/// What a key's value is. The first two belong to inode 0, the volume itself.
+/// What a key's value is. The first two and the last belong to inode 0, the volume itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// The free map of a group, by device and group number.
@@ -31,6 +31,8 @@ pub(crate) enum Kind {
     Target,
     /// A page's map entry or one of its patches.
     Page,
+    /// Says that some pages may be worth migrating.
+    Hint,
 }
 
 #[derive(Clone, Debug)]
@@ -114,7 +116,7 @@ impl Key {
     /// `None` if no release has this kind.
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        let kinds = [FreeMap, Cleanup, Inode, Entry, Listing, Xattr, Target, Page];
+        let kinds = [FreeMap, Cleanup, Inode, Entry, Listing, Xattr, Target, Page, Hint];
         kinds.get((self.slot >> KIND_SHIFT) as usize).copied()
     }
 

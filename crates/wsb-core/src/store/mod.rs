@@ -11,17 +11,21 @@ mod audit;
 mod catalog;
 mod checkpoint;
 mod codec;
+mod discard;
 mod format;
+mod growth;
 mod info;
 mod journal;
 mod key;
 mod log;
 mod merge;
 mod node;
+mod placement;
 mod recovery;
 mod remains;
 mod space;
 mod superblock;
+mod survey;
 #[cfg(all(test, not(feature = "model-check")))]
 mod tests;
 mod transaction;
@@ -29,11 +33,11 @@ mod tree;
 mod verify;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use self::allocator::Allocator;
-pub(crate) use self::allocator::Purpose;
+pub(crate) use self::allocator::{Purpose, SlotSet, Spare};
 pub(crate) use self::catalog::{Catalog, Scan};
 use self::checkpoint::Checkpointed;
 pub(crate) use self::codec::Reader;
@@ -44,6 +48,7 @@ pub(crate) use self::key::{INDEX_MAX, Key, Kind, Value};
 use self::log::Ring;
 pub(crate) use self::recovery::Access;
 use self::space::Capacity;
+pub(crate) use self::survey::Survey;
 pub(crate) use self::transaction::{Tally, Transaction};
 pub(crate) use self::verify::BlockCensus;
 use crate::device::Devices;
@@ -61,12 +66,15 @@ pub(crate) struct Store {
     pub available: Budget,
     /// Raised when there are commits to write or a checkpoint is due.
     pub work: Signal,
-    capacity: Capacity,
+    pub fast_device: Option<usize>,
+    /// Raised when the fast device needs draining.
+    pub fast_device_fills: Signal,
+    capacity: parking_lot::RwLock<Capacity>,
     /// Free blocks that no flush and no checkpoint has been promised.
     unpromised: AtomicI64,
     allocator: Mutex<Allocator>,
     /// Breaks ties between equally busy devices.
-    next_device: AtomicUsize,
+    next_device: AtomicU64,
     journal: Mutex<Journal>,
     /// The memory that changes awaiting a checkpoint may take.
     table_bytes_max: usize,

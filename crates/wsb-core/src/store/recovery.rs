@@ -64,6 +64,7 @@ impl Store {
         let (allocator, ring) = (Allocator::new(&superblock), Ring::of(&superblock));
         let free_blocks: u64 =
             (0..devices.count()).map(|device| allocator.free_blocks(device)).sum();
+        let capacity = Capacity::of(&superblock);
         let journal = Journal {
             tail: Tail::at(superblock.log_start),
             active: Pending::default(),
@@ -80,7 +81,9 @@ impl Store {
             devices,
             available: Default::default(),
             work: Default::default(),
-            capacity: Capacity::of(&superblock),
+            fast_device: superblock.fast_device(),
+            fast_device_fills: Default::default(),
+            capacity: capacity.into(),
             unpromised: (free_blocks as i64).into(),
             allocator: Mutex::new(allocator),
             next_device: 0.into(),
@@ -102,8 +105,8 @@ impl Store {
             log_bytes: 0.into(),
             checkpoints: 0.into(),
         };
-        let unavailable = store.capacity.reserve_blocks + superblock.catalog_blocks;
-        store.available.adjust(store.capacity.data_blocks as i64 - unavailable as i64);
+        let unavailable = capacity.reserve_blocks + superblock.catalog_blocks;
+        store.available.adjust(capacity.data_blocks as i64 - unavailable as i64);
         store
     }
 
@@ -133,8 +136,7 @@ impl Store {
         }
         // The new nonce disowns any torn tail. The second generation marks absent devices as stale.
         self.checkpoint_with(&mut last, |next| (next.log_nonce, next.clean) = (self.nonce, 0))?;
-        last.superblock.generation += 1;
-        last.superblock.write(&self.devices)
+        last.repeat(&self.devices)
     }
 
     fn replay(&self, last: &mut Checkpointed, access: Access) -> Result<()> {

@@ -19,6 +19,7 @@ use crate::units::{BLOCK_BYTES, BlockAddress, Extent, MIB, PAGE_BLOCKS};
 /// About what an empty file with a short name takes in the catalog.
 const EMPTY_FILE_BYTES: u64 = 256;
 
+#[derive(Clone, Copy)]
 pub(super) struct Capacity {
     pub data_blocks: u64,
     pub reserve_blocks: u64,
@@ -47,7 +48,7 @@ impl Capacity {
 
 impl Store {
     pub fn space(&self) -> Space {
-        let total_blocks = self.capacity.total_blocks();
+        let total_blocks = self.capacity.read().total_blocks();
         let available_bytes =
             self.available.balance().clamp(0, total_blocks as i64) as u64 * BLOCK_BYTES as u64;
         Space {
@@ -61,7 +62,7 @@ impl Store {
     /// Promises a flush up to `wanted` blocks, and at least a page's worth, or else nothing.
     pub fn promise_blocks(&self, wanted: usize) -> usize {
         // Transactions must still be able to pay for their checkpoint, or nothing could be freed.
-        let floor = self.capacity.reserve_blocks as i64 / 3;
+        let floor = self.capacity.read().reserve_blocks as i64 / 3;
         let mut promised = 0;
         let _ = self.unpromised.fetch_update(Relaxed, Relaxed, |free| {
             promised = Some((free - floor).min(wanted as i64))
@@ -75,21 +76,6 @@ impl Store {
     /// Returns promised blocks that were not allocated.
     pub fn return_promise(&self, blocks: usize) {
         self.unpromised.fetch_add(blocks as i64, Relaxed);
-    }
-
-    /// The device with the lowest Bcount among those with room; equals take turns.
-    pub fn least_busy_device(&self) -> usize {
-        let count = self.devices.count();
-        if count == 1 {
-            return 0;
-        }
-        let first = self.next_device.fetch_add(1, Relaxed);
-        let allocator = self.allocator.lock();
-        let is_full = |device| allocator.free_blocks(device) < 4 * PAGE_BLOCKS as u64;
-        let devices = (0..count).map(|turn| (first + turn) % count);
-        devices
-            .min_by_key(|device| (is_full(*device), self.devices.bcount(*device)))
-            .expect("there is a device")
     }
 
     /// Turns promised blocks into addresses.

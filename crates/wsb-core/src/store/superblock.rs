@@ -2,6 +2,7 @@
 //!
 //! Generation `g` goes to block `g % 2` of each device's first and last slot.
 
+use std::cmp::Reverse;
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,15 +15,18 @@ use super::transaction::Tally;
 use crate::device::{Device, Devices, foreign_content};
 use crate::error::{Error, Result};
 use crate::memory::BlockBuffer;
-use crate::units::{BLOCK_BYTES, BlockAddress, MIB, PAGE_BLOCKS, PAGE_BYTES, checksum};
+use crate::units::{
+    BLOCK_BYTES, BlockAddress, DEVICES_MAX, MIB, PAGE_BLOCKS, PAGE_BYTES, checksum,
+};
 
 pub(super) const MAGIC: [u8; 8] = *b"WSBuffer";
 pub(super) const VERSION: u32 = 1;
-pub(super) const DEVICES_MAX: usize = 32;
 pub(super) const LABEL_BYTES: usize = 64;
 pub(super) const DEVICE_BYTES_MIN: u64 = 16 * MIB;
 pub(super) const DEVICE_BYTES_MAX: u64 = 1 << 50;
 pub(super) const LOG_SLOTS: Range<u64> = 8..2049;
+/// The role of a device that takes the log, the catalog and small runs of blocks.
+pub(super) const FAST: u64 = 1;
 /// No count of inodes, commits or checkpoints gets here, so adding to one cannot overflow.
 pub(super) const COUNT_MAX: u64 = 1 << 55;
 
@@ -57,6 +61,8 @@ pub(super) struct Superblock {
     pub tally: Tally,
     pub next_inode: u64,
     pub devices: [DeviceRecord; DEVICES_MAX],
+    /// For each device: the free blocks in slots that are partly used. It only guides migration.
+    pub stranded_blocks: [u64; DEVICES_MAX],
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -67,15 +73,19 @@ pub(super) struct DeviceRecord {
     pub used_blocks: u64,
     /// The group at which to start looking for free slots.
     pub search_from: u64,
-    /// 0 for a device that takes any data. Other roles, such as a fast device, need a feature bit.
+    /// [`FAST`], which only the log's device may be, or else 0.
     pub role: u64,
 }
 
-const _: () = assert!(size_of::<Superblock>() == 1296);
+const _: () = assert!(size_of::<Superblock>() == 1552);
 
 impl Superblock {
     pub fn members(&self) -> &[DeviceRecord] {
         &self.devices[..self.device_count as usize]
+    }
+
+    pub fn fast_device(&self) -> Option<usize> {
+        self.members().iter().position(|record| record.role == FAST)
     }
 
     /// The slots of a device that hold neither superblocks nor the log.
@@ -93,21 +103,28 @@ impl Superblock {
     pub fn write(&self, devices: &Devices) -> Result<()> {
         // Totals that damage has driven out of range must not replace a superblock that opens.
         self.validate()?;
-        let mut blocks = BlockBuffer::default();
-        for device_number in 0..self.device_count {
-            let start = blocks.len();
-            blocks.extend(Self { device_number, checksum: 0, ..*self }.as_bytes());
-            blocks.pad();
-            let sum = checksum(&blocks[start..]);
-            blocks[start..][CHECKSUM_FIELD].copy_from_slice(&sum.to_le_bytes());
-        }
-        devices.write(blocks.chunks(BLOCK_BYTES).enumerate().flat_map(|(device, block)| {
-            let place = |slot: u64| {
-                BlockAddress::new(device, slot * PAGE_BLOCKS as u64 + self.generation % 2)
-            };
-            [(place(0), block), (place(self.devices[device].slots - 1), block)]
-        }))?;
+        let copies: Vec<_> =
+            (0..self.members().len()).map(|device| self.copy_for(device)).collect();
+        let pieces = copies.iter().enumerate();
+        devices.write(
+            pieces.flat_map(|(device, copy)| self.places(device).map(|at| (at, &copy[..]))),
+        )?;
         devices.flush_all()
+    }
+
+    /// Where this generation goes on a device.
+    pub fn places(&self, device: usize) -> [BlockAddress; 2] {
+        [0, self.devices[device].slots - 1]
+            .map(|slot| BlockAddress::new(device, slot * PAGE_BLOCKS as u64 + self.generation % 2))
+    }
+
+    pub fn copy_for(&self, device: usize) -> BlockBuffer {
+        let mut block = BlockBuffer::default();
+        block.extend(Self { device_number: device as u32, checksum: 0, ..*self }.as_bytes());
+        block.pad();
+        let sum = checksum(&block);
+        block[CHECKSUM_FIELD].copy_from_slice(&sum.to_le_bytes());
+        block
     }
 
     /// `None` if the block holds no intact superblock.
@@ -130,7 +147,9 @@ impl Superblock {
             && LOG_SLOTS.contains(&self.log_slots)
             && counts.iter().chain(&totals).all(|count| *count < COUNT_MAX)
             && self.members().iter().enumerate().all(|(device, record)| {
+                let may_be_fast = device == self.log_device as usize && self.device_count > 1;
                 sizes.contains(&record.slots)
+                    && (record.role == 0 || record.role == FAST && may_be_fast)
                     && !self.data_slots(device).is_empty()
                     && record.used_blocks <= record.slots * PAGE_BLOCKS as u64
             });
@@ -236,6 +255,11 @@ pub(super) fn assemble(devices: Vec<Arc<dyn Device>>) -> Result<Assembled> {
         needs_repair |= !is_whole;
     }
     let superblock = sort_members(&mut members)?;
+    let is_outsider = |(_, copy): &&Member| copy.device_number >= superblock.device_count;
+    if let Some((device, _)) = members.iter().find(is_outsider) {
+        let fault = "not part of the volume: adding it was interrupted, so leave it out";
+        return Err(Error::invalid(fault).about(device.name()));
+    }
     if !members.iter().map(|(_, copy)| copy.device_number).eq(0..superblock.device_count) {
         let (count, named) = (superblock.device_count, members.len());
         let message =
@@ -262,7 +286,9 @@ pub(super) fn sort_members(members: &mut [Member]) -> Result<Superblock> {
     refuse_pair(members, "belong to different volumes", |a, b| a.volume_id != b.volume_id)?;
     members.sort_by_key(|(_, copy)| copy.device_number);
     refuse_pair(members, "are copies of one device", |a, b| a.device_number == b.device_number)?;
-    let newest = members.iter().map(|(_, copy)| *copy).max_by_key(|copy| copy.generation);
+    // A device that was never fully added may have a generation that the others then used again.
+    let copies = members.iter().map(|(_, copy)| *copy);
+    let newest = copies.max_by_key(|copy| (copy.generation, Reverse(copy.device_count)));
     newest.ok_or_else(|| Error::invalid("no device was named"))
 }
 

@@ -19,9 +19,13 @@ impl Store {
         self.journal.lock().tally
     }
 
+    pub fn issued_inodes(&self) -> u64 {
+        self.next_inode.load(Relaxed)
+    }
+
     /// Whether an inode number is among those that have been given out.
     pub fn has_issued(&self, inode: u64) -> bool {
-        inode < self.next_inode.load(Relaxed)
+        inode < self.issued_inodes()
     }
 
     /// Notes blocks as used. Fails if one is outside the data area or has another user.

@@ -1,5 +1,6 @@
 //! The engine on real image files, watched through the volume's counters.
 
+mod discard;
 mod futures;
 mod reads;
 mod writes;
