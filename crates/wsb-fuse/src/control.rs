@@ -4,6 +4,7 @@
 //! may ask. What takes long or outlasts the mount goes over an abstract socket with a random name:
 //! a command sends one [`Request`], and the daemon answers with one [`Notice`] a line.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
@@ -58,6 +59,8 @@ pub enum Request {
     Watch,
     /// Scrub at this many bytes a second, for as long as the command listens.
     Scrub(Option<NonZeroU64>),
+    /// Add the device at this absolute path. It is part of the volume once this is accepted.
+    Add { device: OsString, force: bool },
 }
 
 /// What a daemon tells a command.
@@ -139,6 +142,10 @@ impl Listener {
         match request.context("the daemon runs another version of wsb-fuse")? {
             Request::Watch => self.add_watcher(peer),
             Request::Scrub(bytes_per_second) => self.scrub(peer, bytes_per_second),
+            Request::Add { device, force } => {
+                self.volume.upgrade().context("the volume is closed")?.add_device(device, force)?;
+                Ok(send(peer, &Notice::Accepted)?)
+            }
         }
     }
 

@@ -16,14 +16,19 @@ pub struct Arguments {
     /// A name for the volume
     #[arg(short = 'L', long)]
     label: Option<String>,
+    /// A small device of low latency, for the log, patches and small blocks
+    #[arg(long, value_name = "FAST_DEVICE")]
+    fast: Option<PathBuf>,
     /// Block devices or image files
     #[arg(value_name = "DEVICE", required = true)]
     devices: Vec<PathBuf>,
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let Arguments { force, size, label, devices } = arguments;
-    let options = FormatOptions { force, size_bytes: size, label: label.unwrap_or_default() };
+    let Arguments { force, size, label, fast, devices } = arguments;
+    let (label, first_is_fast) = (label.unwrap_or_default(), fast.is_some());
+    let options = FormatOptions { force, size_bytes: size, label, first_is_fast };
+    let devices: Vec<_> = fast.into_iter().chain(devices).collect();
     Volume::format(&devices, &options)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,6 @@
 //! The command line: its verbs, and what they share.
 
+mod add;
 mod check;
 mod detach;
 mod format;
@@ -42,6 +43,8 @@ enum Verb {
     Umount(umount::Arguments),
     /// Run a program with the client library, which takes its writes and syncs off FUSE
     Run(run::Arguments),
+    /// Grow a mounted volume by a device or an image file
+    Add(add::Arguments),
     /// Verify the structure, the free space and every checksum of an unmounted volume
     Check(check::Arguments),
     /// Copy all that is readable out of a damaged volume, and list what is not
@@ -68,6 +71,7 @@ pub fn run() -> ExitCode {
         Verb::Mount(arguments) => mount::run(&arguments),
         Verb::Umount(arguments) => umount::run(&arguments),
         Verb::Run(arguments) => run::run(&arguments),
+        Verb::Add(arguments) => add::run(&arguments),
         Verb::Check(arguments) => check::run(&arguments),
         Verb::Salvage(arguments) => salvage::run(&arguments),
         Verb::Stats(arguments) => stats::run(&arguments),

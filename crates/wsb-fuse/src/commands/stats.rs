@@ -59,6 +59,7 @@ fn describe(status: &Status) -> Vec<String> {
             stats.writer_flushes,
             stats.patches
         ),
+        format!("migrated     {}", Bytes(stats.migrated_bytes)),
         format!(
             "log          {} commits ({}), {} checkpoints",
             stats.log_commits,
@@ -82,7 +83,7 @@ fn describe(status: &Status) -> Vec<String> {
 fn describe_device(device: &DeviceStats) -> String {
     format!(
         "device       {}: {} free of {}\n             \
-         {} reads ({}), {} writes ({}), {} flushes, {} in flight",
+         {} reads ({}), {} writes ({}), {} flushes, {} discarded, {} in flight",
         device.name,
         Bytes(device.free_bytes),
         Bytes(device.size_bytes),
@@ -91,6 +92,7 @@ fn describe_device(device: &DeviceStats) -> String {
         device.writes,
         Bytes(device.written_bytes),
         device.flushes,
+        Bytes(device.discarded_bytes),
         Bytes(device.in_flight_bytes)
     )
 }

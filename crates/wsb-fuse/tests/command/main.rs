@@ -8,6 +8,7 @@ mod harness;
 mod bad_input;
 mod client;
 mod coherence;
+mod devices;
 mod kills;
 mod lifecycle;
 mod memory;
