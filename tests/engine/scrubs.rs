@@ -102,6 +102,6 @@ fn a_scrub_keeps_under_its_rate_and_can_be_stopped() {
 
     let stopped = volume.scrub(NonZeroU64::new(1), &mut |_, _| Break(())).unwrap_err();
     assert_eq!(stopped.errno(), libc::ECANCELED);
-    let mut close = |_, _| Continue(volume.close().unwrap());
+    let mut close = |_, _| volume.close().map(Continue).unwrap();
     assert_eq!(volume.scrub(NonZeroU64::new(1), &mut close).unwrap_err().errno(), libc::ECANCELED);
 }
