@@ -62,7 +62,7 @@ impl Overlapped<'_> {
             }
             Ok(())
         };
-        try_join_all(self.buffers.into_iter().map(|buffer| keep_busy(buffer))).await.map(drop)
+        try_join_all(self.buffers.into_iter().map(keep_busy)).await.map(drop)
     }
 
     pub fn on_ring(self, file: &tokio_uring::fs::File) -> io::Result<()> {
