@@ -5,8 +5,10 @@
 //! is why a future may be dropped at any time.
 //!
 //! Reads of data share a ring. One of their futures polls it for a moment, and after that a pooled
-//! thread reaps it. Every other wait is handed to a pooled thread.
+//! thread reaps it. Every other wait is handed to a pooled thread. No future waits for another,
+//! since that one may never be polled again.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
@@ -14,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use async_lock::{Semaphore, SemaphoreGuardArc};
+use async_lock::Semaphore;
 use futures_channel::oneshot;
 use futures_lite::future::yield_now;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -31,12 +33,13 @@ use super::write::checked_end;
 use crate::device::Destination;
 use crate::error::Result;
 use crate::signal::Signal;
+use crate::sync::Mutex;
 use crate::units::{
-    BlockAddress, PAGE_BLOCKS, PAGE_BYTES, page_start, pages_touched, range_in_page,
+    BLOCK_BYTES, BlockAddress, PAGE_BYTES, page_start, pages_touched, range_in_page,
 };
 
-/// What a ring holds.
-const FETCHES_MAX: usize = 256;
+/// Fetches in flight, also those of futures that are gone, take at most this fraction of the frames.
+const FETCHES_SHARE: usize = 4;
 /// A write waits for room once for each piece of this size, which is one request.
 const WRITE_PIECE_BYTES: u64 = 1 << 20;
 /// A future that is dropped, or not polled again, leaves its reads unsubmitted for this long.
@@ -51,17 +54,22 @@ const FETCHES_PER_SUBMIT: usize = 32;
 pub(super) struct AwaitedFetches {
     lanes: Lanes<Awaited>,
     watches: [Arc<Watch>; LANES],
-    /// Bounds the frames in flight, also those of futures that are gone.
-    room: Arc<Semaphore>,
+    /// The fetches that each lane has no room for yet. They hold no frames. Locked after the lane.
+    backlogs: [Mutex<VecDeque<Awaited>>; LANES],
+    lane_bytes_max: usize,
+    /// Without io_uring, pooled threads fetch.
+    fetching_threads: Semaphore,
 }
 
 impl AwaitedFetches {
     pub fn new(limits: &Limits) -> Self {
-        let fetches = (limits.frames / PAGE_BLOCKS / 4).clamp(1, FETCHES_MAX);
+        let bytes_max = limits.frames / FETCHES_SHARE * BLOCK_BYTES;
         Self {
             lanes: Lanes::new(),
             watches: Default::default(),
-            room: Arc::new(Semaphore::new(fetches)),
+            backlogs: Default::default(),
+            lane_bytes_max: bytes_max / LANES,
+            fetching_threads: Semaphore::new((bytes_max / PAGE_BYTES).max(1)),
         }
     }
 }
@@ -91,9 +99,8 @@ impl Drop for Poller<'_> {
 struct Awaited {
     inode: Arc<Inode>,
     fetch: Box<Fetch>,
-    _room: SemaphoreGuardArc,
     /// Dropping it wakes the future.
-    _done: oneshot::Sender<()>,
+    done: oneshot::Sender<()>,
 }
 
 impl Destination for Awaited {
@@ -207,19 +214,22 @@ impl Engine {
         inode: &Arc<Inode>,
         mut fetch: Box<Fetch>,
     ) -> Option<(usize, oneshot::Receiver<()>)> {
-        let (inode, room) = (Arc::clone(inode), self.awaited.room.acquire_arc().await);
+        let inode = Arc::clone(inode);
         if self.store.devices.defers_io() {
             let read = move |engine: &Self| {
+                let _turn = engine.awaited.fetching_threads.acquire_blocking();
                 let _ = engine.store.devices.read(fetch.pieces());
                 engine.finish_early_fetch(&inode, *fetch, |_| {});
-                drop(room);
+                engine.trim();
             };
             self.in_pool(read).await;
             return None;
         }
         let ((sender, done), mut lane) = (oneshot::channel(), self.awaited.lanes.take_any());
-        let (number, queue) = (lane.number, lane.queue(&self.store.devices));
-        queue.push_read(Awaited { inode, fetch, _room: room, _done: sender });
+        let number = lane.number;
+        self.awaited.backlogs[number].lock().push_back(Awaited { inode, fetch, done: sender });
+        self.admit_fetches(&mut lane);
+        let queue = lane.queue(&self.store.devices);
         if queue.queued() >= FETCHES_PER_SUBMIT {
             queue.submit();
         }
@@ -241,6 +251,7 @@ impl Engine {
                 watch.is_polled.store(true, Relaxed);
                 std::thread::yield_now();
                 self.reap_awaited(&mut lanes.take(number), false);
+                self.trim();
                 yield_now().await;
             }
         }
@@ -251,6 +262,22 @@ impl Engine {
         lane.turn(wait, |awaited, _| {
             self.finish_early_fetch(&awaited.inode, *awaited.fetch, |_| {})
         });
+        if self.admit_fetches(lane) {
+            lane.submit();
+        }
+    }
+
+    /// Queues what the lane has room for of its backlog. Returns whether there was any.
+    fn admit_fetches(&self, lane: &mut Lane<'_, Awaited>) -> bool {
+        let (mut backlog, bytes_before) = (self.awaited.backlogs[lane.number].lock(), lane.bytes());
+        while lane.bytes() < self.awaited.lane_bytes_max
+            && let Some(awaited) = backlog.pop_front()
+        {
+            if !awaited.done.is_canceled() {
+                lane.queue(&self.store.devices).push_read(awaited);
+            }
+        }
+        lane.bytes() > bytes_before
     }
 }
 
@@ -270,10 +297,12 @@ fn reap_until_idle(engine: &Weak<Engine>, number: usize, watch: &Watch, ring: Op
         let Some(engine) = engine.upgrade() else { return };
         let mut lane = engine.awaited.lanes.take(number);
         engine.reap_awaited(&mut lane, ring.is_none());
-        if !was_woken && !lane.is_in_use() {
-            watch.has_reaper.store(false, Relaxed);
-            drop(lane);
-            return engine.trim();
+        let is_idle = !was_woken && !lane.is_in_use();
+        watch.has_reaper.store(!is_idle, Relaxed);
+        drop(lane);
+        engine.trim();
+        if is_idle {
+            return;
         }
     }
 }

@@ -129,6 +129,28 @@ fn dropped_futures_harm_nothing_and_hold_no_memory() {
 }
 
 #[test]
+fn futures_that_are_left_alone_hold_up_no_other_and_stay_within_the_memory() {
+    let content = noise(128 * MIB, 26);
+    let images = holding(&content);
+    for io_uring in [true, false] {
+        let volume = images.open(16 * MIB, io_uring);
+        let (file, mut found) = (open(&volume), vec![0; 127 * MIB]);
+        file.read_exact_at(&mut [0], 0).unwrap();
+        let pieces = found.chunks_mut(MIB / 4).zip((0..).step_by(MIB / 4));
+        let mut reads: Vec<_> = pieces
+            .map(|(piece, offset)| Box::pin(file.read_at_async(piece, offset).fuse()))
+            .collect();
+        for read in &mut reads {
+            read.now_or_never();
+        }
+        let mut last = [0; 100];
+        block_on(file.read_at_async(&mut last, 127 << 20)).unwrap();
+        assert!(last == content[127 * MIB..][..100]);
+        assert!(volume.stats().peak_buffer_bytes <= 16 << 20, "{:?}", volume.stats());
+    }
+}
+
+#[test]
 fn futures_fail_as_the_blocking_calls_do() {
     let content = noise(MIB, 25);
     let images = holding(&content);
