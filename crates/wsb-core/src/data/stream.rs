@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::fetch::Fetch;
 use super::inode::Inode;
-use super::lanes::Lane;
+use super::lanes::{LANES, Lane};
 use super::page::{Life, Page, SharedPage};
 use super::read::Reader;
 use crate::device::Destination;
@@ -147,10 +147,13 @@ impl Engine {
                 page.streamed = stream.fate_of(page);
             }
         };
-        if lane.bytes() > 2 * pages_max * PAGE_BYTES {
+        // All the lanes together leave half the frames alone.
+        let lane_bytes_max =
+            (2 * pages_max * PAGE_BYTES).min(self.limits.frames / 2 / LANES * BLOCK_BYTES);
+        if lane.bytes() > lane_bytes_max {
             self.finish_reads(&mut lane, false);
         }
-        while !pages.is_empty() && lane.bytes() <= 2 * pages_max * PAGE_BYTES {
+        while !pages.is_empty() && lane.bytes() <= lane_bytes_max {
             // The reader copies one page while the next is still on its way.
             let is_awaited = pages.start < asked_end.min(first + 2 * PAGES_PER_JOB);
             let count = if is_awaited { 1 } else { PAGES_PER_JOB - pages.start % PAGES_PER_JOB };
