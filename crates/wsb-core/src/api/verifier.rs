@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::memory::BlockBuffer;
 use crate::namespace::Inodes;
 use crate::store::Store;
-use crate::units::{BLOCK_BYTES, page_start};
+use crate::units::BLOCK_BYTES;
 
 /// Data blocks are read this many at a time.
 const BATCH_BLOCKS: usize = 1024;
@@ -91,25 +91,26 @@ impl<'a> Verifier<'a> {
 
     /// Reads the queued blocks, notes those that are damaged, and returns the bytes read.
     pub fn verify_queued(&mut self) -> u64 {
-        let (store, mut blocks) = (self.store, std::mem::take(&mut self.unverified));
+        let mut blocks = std::mem::take(&mut self.unverified);
         let bytes = (blocks.len() * BLOCK_BYTES) as u64;
-        _ = self.keep_mismatches(&mut blocks);
-        if blocks.is_empty() {
-            return bytes;
-        }
-        // On a volume in use, a block may have been superseded and reused since its map was read.
-        let outcome = store.between_checkpoints(|| {
-            let pages = blocks.chunk_by(|a, b| (a.inode, a.page) == (b.inode, b.page));
-            blocks = pages.flat_map(|page| still_mapped(store, page)).collect();
-            self.keep_mismatches(&mut blocks)
-        });
-        self.note(None, outcome);
-        for FileBlock { inode, page, block, stored } in blocks {
-            let offset = page_start(page) + (block * BLOCK_BYTES) as u64;
-            let fault = Error::damage(format!("the data at offset {offset} fails its checksum"));
-            self.note(Some(inode), Err(fault.about(store.devices.describe(stored.address))));
-        }
+        self.keep_suspects(&mut blocks);
+        blocks.into_iter().for_each(|block| self.confirm_damage(block));
         bytes
+    }
+
+    /// On a volume in use, a block may have been superseded and reused since its map was read.
+    /// Checkpoints wait for one block only, as a failing device can take seconds over each.
+    fn confirm_damage(&mut self, FileBlock { inode, page, block, stored }: FileBlock) {
+        let (store, bytes) = (self.store, &mut self.buffer[..BLOCK_BYTES]);
+        let is_damaged = store.between_checkpoints(|| {
+            let map = PageMap::load(&store.catalog, inode, page);
+            if map.is_ok_and(|map| map.block(block) != Some(stored)) {
+                return Ok(false);
+            }
+            store.devices.read([(stored.address, &mut *bytes)]).map(|()| !stored.matches(bytes))
+        });
+        let damage = || stored.damage(&store.devices, page, block);
+        self.note(Some(inode), is_damaged.and_then(|is| if is { Err(damage()) } else { Ok(()) }));
     }
 
     /// The bytes of file data that are done, and their total.
@@ -131,30 +132,13 @@ impl<'a> Verifier<'a> {
     }
 
     /// Reads the blocks, and removes from the list those that have their checksum.
-    fn keep_mismatches(&mut self, blocks: &mut Vec<FileBlock>) -> Result<()> {
+    fn keep_suspects(&mut self, blocks: &mut Vec<FileBlock>) {
         self.buffer.set_len(blocks.len() * BLOCK_BYTES);
         let addresses = blocks.iter().map(|block| block.stored.address);
-        let outcome = self.store.devices.read(addresses.zip(self.buffer.chunks_mut(BLOCK_BYTES)));
-        if outcome.is_err() {
-            // What a failed read left in the buffer proves nothing, so each block is read alone.
-            let mut is_intact = |FileBlock { stored, .. }: &FileBlock| {
-                let bytes = &mut self.buffer[..BLOCK_BYTES];
-                self.store.devices.read([(stored.address, &mut *bytes)]).is_ok()
-                    && stored.matches(bytes)
-            };
-            blocks.retain(|block| !is_intact(block));
-        } else {
+        // What a failed read left in the buffer proves nothing.
+        if self.store.devices.read(addresses.zip(self.buffer.chunks_mut(BLOCK_BYTES))).is_ok() {
             let mut read = self.buffer.chunks(BLOCK_BYTES);
             blocks.retain(|block| !read.next().is_some_and(|bytes| block.stored.matches(bytes)));
         }
-        outcome
     }
-}
-
-/// Those blocks of one page that the catalog has not replaced.
-fn still_mapped(store: &Store, blocks: &[FileBlock]) -> Vec<FileBlock> {
-    let Ok(map) = PageMap::load(&store.catalog, blocks[0].inode, blocks[0].page) else {
-        return blocks.to_vec();
-    };
-    blocks.iter().filter(|it| map.block(it.block) == Some(it.stored)).copied().collect()
 }

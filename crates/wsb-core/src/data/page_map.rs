@@ -11,10 +11,10 @@ use zerocopy::IntoBytes;
 
 use super::patch::Patch;
 use super::per_block::PerBlock;
-use crate::device::FlushTicket;
+use crate::device::{Devices, FlushTicket};
 use crate::error::{Error, Result};
 use crate::store::{Catalog, Key, Kind, Reader, Scan, Transaction, Value};
-use crate::units::{BLOCK_BYTES, BlockAddress, PAGE_BLOCKS, PAGE_BYTES, bits, has_bit};
+use crate::units::{BLOCK_BYTES, BlockAddress, PAGE_BLOCKS, PAGE_BYTES, bits, has_bit, page_start};
 
 /// A key's index is the page number, then 0 for the entry or 1 + a block for that block's patch.
 const PART_BITS: u32 = 7;
@@ -247,6 +247,13 @@ impl PageMap {
 impl StoredBlock {
     pub fn matches(&self, bytes: &[u8]) -> bool {
         bytes.len() == BLOCK_BYTES && crate::units::checksum(bytes) == self.checksum
+    }
+
+    /// What to report when this, as a block of a page, does not match.
+    pub fn damage(&self, devices: &Devices, page: u64, block: usize) -> Error {
+        let offset = page_start(page) + (block * BLOCK_BYTES) as u64;
+        Error::damage(format!("the data at offset {offset} fails its checksum"))
+            .about(devices.describe(self.address))
     }
 }
 

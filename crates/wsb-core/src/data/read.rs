@@ -8,11 +8,9 @@ use super::fetch::Fetch;
 use super::inode::Inode;
 use super::page::{Page, SharedPage};
 use super::stream::{Pattern, Stream, Streamed, reads_leading_to};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Landing;
-use crate::units::{
-    BLOCK_BYTES, PAGE_BYTES, bits, blocks_touched, page_start, pages_touched, range_in_page,
-};
+use crate::units::{PAGE_BYTES, bits, blocks_touched, page_start, pages_touched, range_in_page};
 
 /// From this size on, a read's target is larger than a core's share of the processor's cache.
 const BULK_READ_BYTES: usize = 4 << 20;
@@ -141,7 +139,12 @@ impl Engine {
                     if let Some(block) =
                         lost.find(|block| fetch.proves_damage(shared, page, *block, rounds))
                     {
-                        return outcome.and(Err(self.damage(page, block)));
+                        let stored = page.loaded_map().block(block).expect("it was fetched");
+                        return outcome.and(Err(stored.damage(
+                            &self.store.devices,
+                            part.index,
+                            block,
+                        )));
                     }
                 }
                 // What is cached now may be evicted during the next round.
@@ -163,14 +166,5 @@ impl Engine {
             }
             rounds += 1;
         }
-    }
-
-    fn damage(&self, page: &mut Page, block: usize) -> Error {
-        let offset = page_start(page.index) + (block * BLOCK_BYTES) as u64;
-        let address = page.loaded_map().block(block).expect("a missing block is mapped").address;
-        Error::damage(format!(
-            "{}: the data at offset {offset} fails its checksum",
-            self.store.devices.describe(address)
-        ))
     }
 }
