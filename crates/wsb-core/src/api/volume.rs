@@ -24,7 +24,8 @@ const MEMORY_BYTES_MAX: u64 = 8 << 40;
 /// An open file system. Threads share it by reference.
 ///
 /// Paths start at the volume's root, with or without a leading `/`. No permission is checked.
-/// Dropping the volume closes it; the devices are free once its files are dropped too.
+/// Dropping the volume closes it. The devices are free once its files are dropped too, and any wait
+/// that a dropped future had begun is over.
 ///
 /// ```
 /// use wsb_core::{FormatOptions, Options, Volume};
