@@ -35,7 +35,7 @@ const LAST_MOUNT_WAIT: Duration = Duration::from_secs(10);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The state of a mounted volume.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Status {
     /// The daemon's process.
     pub pid: u32,

@@ -5,7 +5,17 @@ use std::process::ExitCode;
 
 use wsb_core::{FormatOptions, Volume};
 
+const EXAMPLES: &str = "\
+Examples:
+  wsb-fuse format --label data /dev/nvme1n1 /dev/nvme2n1
+  wsb-fuse format --size 100G data.img";
+pub const HELPER_EXAMPLES: &str = "\
+Examples:
+  mkfs.wsb -L data /dev/nvme1n1 /dev/nvme2n1
+  mkfs -t wsb /dev/nvme1n1";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Overwrite an existing file system or volume (never one that is in use)
     #[arg(short, long)]
@@ -30,5 +40,6 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let options = FormatOptions { force, size_bytes: size, label, first_is_fast };
     let devices: Vec<_> = fast.into_iter().chain(devices).collect();
     Volume::format(&devices, &options)?;
+    super::print(&super::info::describe(&Volume::inspect(&devices)?))?;
     Ok(ExitCode::SUCCESS)
 }

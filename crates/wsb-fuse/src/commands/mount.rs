@@ -3,64 +3,128 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use wsb_core::{FormatOptions, Volume};
 
 use crate::control::SOCKET_ATTRIBUTE;
 use crate::daemon::{Daemon, background};
-use crate::mounting::{Mount, MountOptions, Route};
+use crate::mounting::{Mount, MountOptions, Route, find_devices};
 
-#[derive(clap::Args)]
+const EXAMPLES: &str = "\
+Examples:
+  wsb-fuse mount --create 4G demo.img mnt
+  wsb-fuse mount --memory 8G -o allow_other,noatime /dev/nvme1n1 /data
+  wsb-fuse mount --foreground LABEL=data /data
+
+Mount options:
+  allow_other     admit other users, subject to modes and ACLs
+  ro, nosuid, nodev, noexec, noatime, sync
+                  as in mount(8), with their opposites
+  memory=SIZE     the same as --memory
+  device=PATH     one more DEVICE
+  nodiscard       do not tell the devices of freed space
+  no_escort       wait for requests with plain blocking reads
+  no_io_uring     drive the devices with pread and pwrite
+  kernel=RELEASE  use nothing newer than this Linux release";
+
+#[derive(clap::Args, Default)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Make and format images of this size, and make the directory, if they do not exist
     #[arg(long, value_name = "SIZE", value_parser = super::parse_size)]
     create: Option<u64>,
-    /// The limit for buffers and caches [default: a quarter of the machine or container]
+    /// The limit for buffers and caches; by default a quarter of the machine or container
     #[arg(long, value_name = "SIZE", value_parser = super::parse_size)]
     memory: Option<u64>,
-    /// Stay in the foreground and log to standard error
+    /// Stay in the foreground, log to standard error, and tell systemd when the mount works
     #[arg(short, long)]
     foreground: bool,
-    /// allow_other, ro, nosuid, nodev, noexec, noatime, sync, no_io_uring, kernel=RELEASE
+    /// Mount options, listed below
     #[arg(short, value_name = "OPT,...", value_delimiter = ',')]
-    options: Vec<String>,
-    /// All block devices or image files of the volume, in any order
+    pub options: Vec<String>,
+    /// All the volume's image files, any of its block devices, UUID=... or LABEL=...
     #[arg(value_name = "DEVICE", required = true)]
-    devices: Vec<PathBuf>,
+    pub devices: Vec<PathBuf>,
     /// The mount point
     #[arg(value_name = "DIR")]
-    directory: PathBuf,
+    pub directory: PathBuf,
 }
 
-pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let Arguments { create, memory, foreground, options, devices, directory } = arguments;
-    let options = MountOptions::parse(options)?;
+impl Arguments {
+    /// What a line of fstab asks for.
+    pub fn new(source: PathBuf, directory: PathBuf, options: Vec<String>) -> Result<Self> {
+        Self { devices: vec![source], directory, options, ..Self::default() }.absorb_options()
+    }
+
+    /// Turns the options that stand for arguments into those arguments.
+    fn absorb_options(mut self) -> Result<Self> {
+        for word in std::mem::take(&mut self.options) {
+            match word.split_once('=') {
+                Some(("device", path)) => self.devices.push(path.into()),
+                Some(("memory", size)) => {
+                    let bytes = super::parse_size(size).map_err(|why| anyhow!("{word}: {why}"))?;
+                    self.memory = Some(bytes);
+                }
+                _ => self.options.push(word),
+            }
+        }
+        Ok(self)
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { create, memory, foreground, options, devices, directory } =
+        arguments.absorb_options()?;
+    let options = MountOptions::parse(&options)?;
     if !foreground && !background::is_child() {
         return background::launch();
     }
-    if let Some(device) = devices.iter().find(|device| device.is_dir()) {
-        bail!("{} is a directory; name the devices first, then the mount point", device.display());
-    }
+    super::check_order(&devices, &directory)?;
     let route = Route::choose()?;
+    // The daemon leaves this directory, and its reports should still name the devices usefully.
+    let devices = find_devices(&devices)?.into_iter().map(std::path::absolute);
+    let devices = devices.collect::<std::io::Result<Vec<_>>>()?;
     let mut created = Created::default();
     if create.is_some() {
-        created.directory(directory)?;
+        created.directory(&directory)?;
     }
-    prepare_mount_point(directory)?;
-    if let Some(size_bytes) = *create {
-        created.images(devices, size_bytes)?;
+    prepare_mount_point(&directory)?;
+    if let Some(size_bytes) = create {
+        created.images(&devices, size_bytes)?;
     }
-    let daemon = Daemon::start(route, devices, directory, *memory, &options)?;
+    let what = format!("{} on {}", devices[0].display(), directory.canonicalize()?.display());
+    let daemon = Daemon::start(route, &devices, &directory, memory, &options).map_err(advise)?;
     created.keep();
 
-    if *foreground {
-        tracing::info!("mounted on {}", directory.display());
-        daemon.run()?;
+    if foreground {
+        if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+            tracing::warn!("cannot tell the service manager that the mount works: {error}");
+        }
     } else {
         background::announce_ready()?;
-        daemon.run().inspect_err(|error| tracing::error!("{error:#}"))?;
     }
-    Ok(ExitCode::SUCCESS)
+    tracing::info!("mounted {what}");
+    let outcome = daemon.run();
+    match &outcome {
+        Ok(()) => tracing::info!("unmounted {what}"),
+        Err(error) if !foreground => tracing::error!("{what}: {error:#}"),
+        Err(_) => {}
+    }
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+/// Adds the next step to the failures that have one.
+fn advise(error: anyhow::Error) -> anyhow::Error {
+    let advice = match error.downcast_ref().map(wsb_core::Error::errno) {
+        Some(libc::ENODEV) => "`wsb-fuse info DEVICE` shows which",
+        Some(libc::EUCLEAN) => "try `-o ro`, or copy out what is left with `wsb-fuse salvage`",
+        // Only fusermount3 knows where its configuration is, and it tells only in words.
+        _ if format!("{error:#}").contains("user_allow_other") => {
+            "have root add the line user_allow_other there, or leave out allow_other"
+        }
+        _ => return error,
+    };
+    anyhow!("{error:#}; {advice}")
 }
 
 /// Refuses what cannot be a mount point, and clears a mount that a killed daemon left there.

@@ -18,7 +18,13 @@ const PACKAGED: &str = "../lib/wsbuffer/libwsb_client.so";
 /// Root's copy must be readable after a program has changed its user.
 const SYSTEM_CACHE: &str = "/var/cache";
 
+const EXAMPLES: &str = "\
+Examples:
+  wsb-fuse run redis-server --dir /data
+  wsb-fuse run --write-library /usr/local/lib/libwsb_client.so";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Write the library to PATH, for use in LD_PRELOAD, and run nothing
     #[arg(long, value_name = "PATH", conflicts_with = "command")]

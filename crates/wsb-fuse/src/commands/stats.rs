@@ -6,27 +6,37 @@ use std::process::ExitCode;
 use indicatif::HumanBytes as Bytes;
 use wsb_core::DeviceStats;
 
-use crate::control::{self, STATUS_ATTRIBUTE, Status};
+use crate::control::{self, INFO_ATTRIBUTE, STATUS_ATTRIBUTE, Status};
 use crate::mounting::Mount;
 
+const EXAMPLES: &str = "\
+Examples:
+  wsb-fuse stats /data
+  wsb-fuse stats --prometheus /data >wsb.tmp && mv wsb.tmp wsb.prom";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Print one JSON object, with sizes in bytes
     #[arg(long)]
     json: bool,
+    /// Print metrics in the text format of Prometheus
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
     /// The mount point, or any path below it
     #[arg(value_name = "DIR")]
     directory: PathBuf,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let status: Status = control::ask(&Mount::require(&arguments.directory)?, STATUS_ATTRIBUTE)?;
-    if arguments.json {
+    let mount = Mount::require(&arguments.directory)?;
+    let status: Status = control::ask(&mount, STATUS_ATTRIBUTE)?;
+    if arguments.prometheus {
+        super::print(&super::prometheus::render(&control::ask(&mount, INFO_ATTRIBUTE)?, &status)?)?;
+    } else {
         let mut object = serde_json::to_value(&status)?;
         object["write_amplification"] = status.stats.write_amplification().into();
-        super::print(&[format!("{object:#}")])?;
-    } else {
-        super::print(&describe(&status))?;
+        super::report(arguments.json, &object, || describe(&status))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -9,6 +9,7 @@ use crate::control::{Connection, Request};
 use crate::mounting::Mount;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  wsb-fuse umount /data")]
 pub struct Arguments {
     /// The mount point
     #[arg(value_name = "DIR")]

@@ -53,6 +53,7 @@ impl Daemon {
             memory_bytes,
             read_only: options.is_read_only(),
             io_uring: options.io_uring,
+            discard: options.discard,
             ..Options::default()
         };
         if !route.passes_sync_on(options) {

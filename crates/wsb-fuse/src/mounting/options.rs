@@ -13,6 +13,11 @@ const FLAG_WORDS: [(&str, &str, MountFlags); 6] = [
     ("noatime", "relatime", MountFlags::NOATIME),
     ("sync", "async", MountFlags::SYNCHRONOUS),
 ];
+/// Words of fstab that are meant for mount(8), that ask for what is always so, or that only spare
+/// a file system some writes.
+const IDLE_WORDS: &str = "defaults auto noauto nofail _netdev user users nouser owner group \
+    default_permissions acl user_xattr errors=remount-ro atime diratime nodiratime lazytime nolazytime";
+const IDLE_PREFIXES: [&str; 4] = ["x-", "X-", "comment=", "user="];
 
 /// What `-o` asked for.
 pub struct MountOptions {
@@ -20,6 +25,8 @@ pub struct MountOptions {
     pub flags: MountFlags,
     /// Whether users other than the one who mounts may enter.
     pub allow_other: bool,
+    /// Whether the devices are told of freed space.
+    pub discard: bool,
     /// Whether the engine may use io_uring.
     pub io_uring: bool,
     /// Whether a thread may follow a busy caller, or poll for its requests.
@@ -32,7 +39,14 @@ impl MountOptions {
     /// Applies the words in order, so that a later one overrides an earlier one.
     pub fn parse(words: &[String]) -> anyhow::Result<Self> {
         let (flags, kernel) = (MountFlags::empty(), Release::running());
-        let mut options = Self { flags, allow_other: false, io_uring: true, escorts: true, kernel };
+        let mut options = Self {
+            flags,
+            allow_other: false,
+            discard: true,
+            io_uring: true,
+            escorts: true,
+            kernel,
+        };
         for word in words {
             options.apply(word).map_err(anyhow::Error::msg)?;
         }
@@ -53,15 +67,15 @@ impl MountOptions {
         } else {
             match word {
                 "allow_other" => self.allow_other = true,
+                "discard" | "nodiscard" => self.discard = word == "discard",
                 "no_escort" => self.escorts = false,
                 "no_io_uring" => self.io_uring = false,
-                "" | "defaults" | "default_permissions" => {}
+                "" => {}
+                _ if IDLE_WORDS.split(' ').any(|idle| idle == word) => {}
+                _ if IDLE_PREFIXES.iter().any(|prefix| word.starts_with(prefix)) => {}
                 _ => {
-                    let generic = FLAG_WORDS.map(|(set, clear, _)| format!("{set}, {clear}"));
                     return Err(format!(
-                        "unknown mount option '{word}'; the options are allow_other, {}, \
-                         no_escort, no_io_uring and kernel=RELEASE",
-                        generic.join(", ")
+                        "unknown mount option '{word}'; `wsb-fuse mount --help` lists them"
                     ));
                 }
             }

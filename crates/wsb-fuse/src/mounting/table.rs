@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, StatxAttributes, StatxFlags, Uid};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::SUBTYPE;
 
@@ -52,7 +52,14 @@ impl Mount {
 
     /// Like [`Self::find`], for a path that must be on a WSBuffer mount.
     pub fn require(path: &Path) -> Result<Self> {
-        Self::find(path)?.ok_or_else(|| anyhow!("{} is not a WSBuffer mount", path.display()))
+        Self::find(path)?.ok_or_else(|| {
+            let advice = if path.is_dir() {
+                "`findmnt -t fuseblk.wsb,fuse.wsb` lists those that are"
+            } else {
+                "name the directory that the volume is mounted on, not a device"
+            };
+            anyhow!("{} is not a WSBuffer mount; {advice}", path.display())
+        })
     }
 
     /// Reads one of the daemon's hidden attributes, or returns `None` if the daemon has died.
@@ -89,6 +96,12 @@ impl Mount {
             work()
         };
         std::thread::scope(|scope| scope.spawn(switch_and_work).join().unwrap_or(Err(Errno::IO)))
+    }
+
+    /// Replaces the mount's generic flags.
+    pub fn remount(&self, flags: MountFlags) -> Result<()> {
+        rustix::mount::mount_remount(&self.path, flags, "")
+            .with_context(|| format!("cannot remount {}", self.path.display()))
     }
 
     /// Unmounts, unless the mount is in use.

@@ -86,7 +86,8 @@ impl Scratch {
         self.path("mnt").join(name)
     }
 
-    fn command(&self, line: &str) -> Command {
+    /// `wsb-fuse` with the words of `line`.
+    pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(PROGRAM);
         command.args(line.split(' ')).current_dir(self.0.path());
         command

@@ -14,4 +14,6 @@ mod lifecycle;
 mod memory;
 mod permissions;
 mod posix;
+mod reports;
 mod round_trips;
+mod system;
