@@ -48,3 +48,8 @@ pub use store::{DeviceInfo, Info, State};
 #[cfg(feature = "simulator")]
 pub use sxarray::SxArray;
 pub use units::BLOCK_BYTES;
+
+/// Compiles the manual's examples with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct Manual;
