@@ -31,7 +31,7 @@ mod sxarray;
 mod sync;
 mod units;
 
-pub use api::{CheckReport, Escrow, File, OpenOptions, SalvageReport, Volume};
+pub use api::{CheckReport, Escrow, File, FullPages, OpenOptions, SalvageReport, Volume};
 #[cfg(feature = "simulator")]
 pub use data::Step;
 pub use data::{Advice, Allocate, FileType};

@@ -357,7 +357,10 @@ impl File {
         self.pin.inodes.drop_capability(&self.pin.inode)
     }
 
-    fn change<T>(&self, action: impl FnOnce(&Engine, &Arc<Inode>) -> Result<T>) -> Result<T> {
+    pub(super) fn change<T>(
+        &self,
+        action: impl FnOnce(&Engine, &Arc<Inode>) -> Result<T>,
+    ) -> Result<T> {
         self.begin_change()?;
         self.run(action)
     }

@@ -3,6 +3,7 @@
 mod check;
 mod escrow;
 mod file;
+mod full_pages;
 mod paths;
 mod salvage;
 mod scrub;
@@ -11,6 +12,7 @@ mod volume;
 
 pub use escrow::Escrow;
 pub use file::{File, OpenOptions};
+pub use full_pages::FullPages;
 pub use salvage::SalvageReport;
 #[cfg(all(test, not(feature = "model-check")))]
 pub(crate) use salvage::salvage;

@@ -43,6 +43,17 @@ enum Outcome {
 impl Engine {
     /// Writes all of `bytes`, or as many pages of them as there is space for.
     pub fn write(&self, inode: &Arc<Inode>, bytes: &[u8], offset: u64) -> Result<usize> {
+        self.write_handing_over(inode, bytes, offset, |pages| self.submit_full(inode, pages))
+    }
+
+    /// The same, but `hand_over` gets the pages that are ready for [`Self::submit_full`].
+    pub fn write_handing_over(
+        &self,
+        inode: &Arc<Inode>,
+        bytes: &[u8],
+        offset: u64,
+        mut hand_over: impl FnMut(&[u64]) -> Result<()>,
+    ) -> Result<usize> {
         self.store.check_writable()?;
         let request = offset..checked_end(offset, bytes.len() as u64)?;
         let is_direct = (bytes.len().max(PAGE_BYTES) as u64) >= self.tuning.direct_threshold_bytes;
@@ -60,11 +71,11 @@ impl Engine {
                 .add(part.len());
             written += part.len();
             if full_pages.len() == PAGES_PER_SUBMIT {
-                self.submit_full(inode, &std::mem::take(&mut full_pages))?;
+                hand_over(&std::mem::take(&mut full_pages))?;
             }
         }
         if !full_pages.is_empty() {
-            self.submit_full(inode, &full_pages)?;
+            hand_over(&full_pages)?;
         }
         // A close that began meanwhile may have missed these bytes.
         self.store.check_writable().map(|()| written)
@@ -180,7 +191,7 @@ impl Engine {
         self.with_space(|_| Ok(self.store.available.has(blocks).then_some(())))
     }
 
-    fn submit_full(&self, inode: &Arc<Inode>, pages: &[u64]) -> Result<()> {
+    pub fn submit_full(&self, inode: &Arc<Inode>, pages: &[u64]) -> Result<()> {
         let is_short = inode.size() <= SHORT_STREAM_BYTES_MAX;
         let mut flusher =
             Flusher::new(self, if is_short { Policy::SHORT_STREAM } else { Policy::STREAM });

@@ -85,3 +85,29 @@ fn sparse_blocks_are_packed_into_large_writes() {
     drop((file, volume));
     images.assert_holds("file", &content);
 }
+
+#[test]
+fn pages_that_are_handed_over_last_whenever_they_are_submitted() {
+    let (images, content) = (Images::new(1), noise(4 * MIB, 4));
+    let volume = images.open(256 * MIB, true);
+    let (file, mut batches) = (volume.create_file("file").unwrap(), Vec::new());
+    let keep = |pages| {
+        batches.push(pages);
+        Ok(())
+    };
+    assert_eq!(file.write_handing_over(&content, 0, keep).unwrap(), content.len());
+    assert_eq!((batches.len(), volume.stats().flushes), (4, 0));
+    assert!(volume.read("file").unwrap() == content);
+
+    let mut submit_next = || batches.pop().unwrap().submit();
+    submit_next().unwrap();
+    file.set_len(5 * MIB as u64 / 2 + 1).unwrap();
+    submit_next().unwrap();
+    file.sync_all().unwrap();
+    assert_eq!(volume.stats().dirty_bytes, 0);
+    submit_next().unwrap();
+    volume.close().unwrap();
+    submit_next().unwrap_err();
+    drop((file, volume));
+    images.assert_holds("file", &content[..=5 * MIB / 2]);
+}

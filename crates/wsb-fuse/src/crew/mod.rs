@@ -3,29 +3,35 @@
 //! Most of a request's time goes into waking two idle cores, the server's and then the caller's.
 //! So while one caller makes a streak of requests, one thread *escorts* it and the others rest:
 //!
-//! - The escort moves to the caller's core, and replies under `SCHED_IDLE`. The kernel then takes
-//!   that core for idle and wakes the caller there, so the two take turns and no core is woken.
-//! - If it may not do that, or if the caller does not wait, it polls for the next request.
+//! - The escort moves to the caller's core and *lowers* itself to `SCHED_IDLE`. The kernel then
+//!   takes that core for idle and wakes the caller there, so the two take turns and no core is woken.
+//! - If it may not do that, it polls for the next request.
+//! - It leaves the pages that its writes fill to the *porter*.
 //!
 //! An escort can be held up, by a slow request or by a thread that wants its core. The *warden*
-//! notices within two ticks, raises it and calls a resting thread. No lock is held and no
-//! file-system code runs under `SCHED_IDLE`.
+//! notices within two ticks, raises it and calls a resting thread.
 //!
 //! fuser owns the threads and their blocking reads. The crew acts only inside handlers, in a
 //! [`Turn`].
 
+mod porter;
 mod room;
 mod scheduler;
 mod streak;
 mod trail;
+mod warden;
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use wsb_core::FullPages;
 
+use self::porter::Porter;
 use self::room::Room;
 use self::scheduler::{Load, Thread};
 use self::streak::Streak;
@@ -35,13 +41,8 @@ use self::streak::Streak;
 const THREADS_MIN: usize = 8;
 const THREADS_MAX: usize = 12;
 
-/// How often the warden looks, while there is anything to look at.
-const TICK: Duration = Duration::from_micros(500);
-/// So many ticks without a request are a lull, in which the crew returns to blocking reads.
-const LULL_TICKS: u32 = 6;
-/// How long an escort polls after a reply to a waiting caller, and after one that ran ahead.
+/// How long an escort that is not beside its caller polls after a reply.
 const POLL_TIME: Duration = Duration::from_micros(100);
-const POLL_TIME_AHEAD: Duration = Duration::from_micros(400);
 /// Requests that take longer than a wake-up are better served side by side.
 const SERIAL_SERVICE_MAX: Duration = Duration::from_micros(25);
 
@@ -50,7 +51,7 @@ const SERIAL_SERVICE_MAX: Duration = Duration::from_micros(25);
 pub struct Crew {
     state: Mutex<State>,
     resting: Condvar,
-    warden: Condvar,
+
     /// While this is unset, every thread waits in a blocking read.
     means: OnceLock<Means>,
 }
@@ -58,7 +59,10 @@ pub struct Crew {
 struct Means {
     connection: OwnedFd,
     load: Load,
-    can_lower: bool,
+    porter: Porter,
+    warden: std::thread::Thread,
+    /// The id of the thread to raise if the state's lock stays taken.
+    last_lowered: AtomicU32,
 }
 
 #[derive(Default)]
@@ -75,9 +79,32 @@ struct State {
     /// Whether one thread is to serve alone. The last to leave fuser's read becomes the escort.
     is_solo: bool,
     escort: Option<Thread>,
-    /// The thread that may be under `SCHED_IDLE`. Only it clears this, so the warden watches it
-    /// even after it has been dismissed.
-    lowered: Option<Thread>,
+    can_lower: bool,
+    is_lowered: bool,
+}
+
+impl State {
+    fn lowered(&self) -> Option<Thread> {
+        self.escort.filter(|_| self.is_lowered)
+    }
+
+    /// A change of policy costs a third of a request, so the escort stays lowered between them.
+    fn lower(&mut self, means: &Means) {
+        if let Some(escort) = self.escort.filter(|_| self.can_lower && !self.is_lowered) {
+            means.last_lowered.store(escort.id(), Relaxed);
+            self.is_lowered = escort.lower();
+        }
+    }
+
+    fn raise(&mut self) {
+        if self.lowered().is_some_and(|escort| !escort.raise()) {
+            self.can_lower = false;
+            tracing::warn!(
+                "a thread cannot leave SCHED_IDLE, since the daemon's limits have changed"
+            );
+        }
+        self.is_lowered = false;
+    }
 }
 
 /// What the thread that caused a request, named by its id, does until the reply.
@@ -85,7 +112,7 @@ struct State {
 pub enum Origin {
     Waiting(u32),
     /// It reads what came before, so another core serves it best.
-    Working(u32),
+    Working,
     /// It has moved on, and the request is quick as a rule.
     Gone,
 }
@@ -96,20 +123,38 @@ impl Crew {
         std::thread::available_parallelism().map_or(1, usize::from).clamp(THREADS_MIN, THREADS_MAX)
     }
 
-    /// Lets the crew escort callers on `connection`. Call this before the first request.
+    /// Lets the crew escort callers on `connection`. Call this on the thread that will start fuser's.
     pub fn start_escorting(self: &Arc<Self>, connection: OwnedFd) -> std::io::Result<()> {
-        let Some(load) = Load::open() else { return Ok(()) };
-        self.state.lock().reading = Self::size();
+        // This count heeds a CPU quota, which polling would use up.
+        let has_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let Some(load) = Load::open().filter(|_| has_cores) else { return Ok(()) };
+        scheduler::fix_io_priority();
         let can_lower = Thread::can_be_lowered();
-        self.means.get_or_init(|| Means { connection, load, can_lower });
-        let crew = Arc::clone(self);
-        std::thread::Builder::new().name("wsb-warden".into()).spawn(move || crew.watch()).map(drop)
+        *self.state.lock() = State { reading: Self::size(), can_lower, ..State::default() };
+        let (crew, porter) = (Arc::clone(self), Porter::start()?);
+        let warden = std::thread::Builder::new().name("wsb-warden".into());
+        let warden = warden.spawn(move || crew.watch())?.thread().clone();
+        self.means.get_or_init(|| Means {
+            connection,
+            load,
+            porter,
+            warden,
+            last_lowered: 0.into(),
+        });
+        Ok(())
     }
 
     /// Call this first in every handler.
     pub fn begin(&self, origin: Origin) -> Turn<'_> {
         let began = Instant::now();
-        let mut turn = Turn { crew: self, origin, began, pause: Duration::ZERO };
+        let mut turn = Turn {
+            crew: self,
+            origin,
+            began,
+            pause: Duration::ZERO,
+            is_solo: false,
+            has_handed_over: Cell::new(false),
+        };
         let Some(means) = self.means.get() else { return turn };
         let mut state = self.state.lock();
         state.reading -= 1;
@@ -118,13 +163,13 @@ impl Crew {
         let is_solo = state.is_solo;
         let goes_solo = match origin {
             Origin::Gone => is_solo,
-            _ if state.awaited > 0 => {
-                state.streak.disturb();
-                false
-            }
-            Origin::Waiting(thread) | Origin::Working(thread) => {
+            Origin::Waiting(thread) if state.awaited == 0 => {
                 state.streak.request(thread, began)
                     && state.room.allows(is_solo, began, || means.load.leaves_room())
+            }
+            Origin::Waiting(_) | Origin::Working => {
+                state.streak.disturb();
+                false
             }
         };
         state.awaited += usize::from(matches!(origin, Origin::Waiting(_)));
@@ -132,14 +177,16 @@ impl Crew {
             self.end_solo(&mut state);
         } else if !is_solo {
             state.is_solo = true;
-            self.warden.notify_one();
+            means.warden.unpark();
         }
+        turn.is_solo = goes_solo;
         turn
     }
 
     /// Dismisses the escort, and sees to it that some thread reads the next request.
     fn end_solo(&self, state: &mut State) {
         state.is_solo = false;
+        state.raise();
         if let Some(escort) = state.escort.take() {
             escort.unpin();
         }
@@ -154,36 +201,6 @@ impl Crew {
             state.reading += 1;
         }
     }
-
-    /// The warden's life. fuser lets the kernel unmount only once every handler has returned, so
-    /// a lull ends all rest.
-    fn watch(&self) {
-        let means = self.means.wait();
-        let (mut state, mut quiet_ticks) = (self.state.lock(), 0);
-        loop {
-            while !state.is_solo && state.resting == 0 && state.lowered.is_none() {
-                self.warden.wait(&mut state);
-            }
-            let requests = state.requests;
-            MutexGuard::unlocked(&mut state, || std::thread::sleep(TICK));
-            quiet_ticks = if state.requests == requests { quiet_ticks + 1 } else { 0 };
-            if quiet_ticks > 0 || state.lowered != state.escort {
-                // It may have lost its core even before it sent its reply.
-                state.lowered.map(Thread::raise);
-            }
-            if quiet_ticks == 0 {
-                continue;
-            }
-            let is_held_up = means.has_request();
-            if is_held_up && state.is_solo && state.lowered.is_some() {
-                state.room.ban(Instant::now());
-            }
-            if is_held_up || quiet_ticks >= LULL_TICKS {
-                self.call_resting_thread(&mut state);
-                self.end_solo(&mut state);
-            }
-        }
-    }
 }
 
 impl Means {
@@ -193,9 +210,9 @@ impl Means {
         rustix::event::poll(&mut connection, Some(&Timespec::default())) != Ok(0)
     }
 
-    fn poll(&self, time: Duration) {
+    fn poll(&self) {
         let start = Instant::now();
-        while !self.has_request() && start.elapsed() < time {
+        while !self.has_request() && start.elapsed() < POLL_TIME {
             // The caller may have woken on this very core.
             std::thread::yield_now();
         }
@@ -210,17 +227,35 @@ pub struct Turn<'a> {
     began: Instant,
     /// The time from the previous reply to this request.
     pause: Duration,
+    is_solo: bool,
+    has_handed_over: Cell<bool>,
 }
 
 /// What a thread does around its reply.
 enum Part {
     Read,
     Rest,
-    Poll(Duration),
+    Poll,
     Follow(u32),
 }
 
 impl Turn<'_> {
+    /// Submits pages that this request has filled, or has the porter do it if a core is free.
+    pub fn submit(&self, pages: FullPages) -> wsb_core::Result<()> {
+        let Some(means) = self.crew.means.get().filter(|_| self.is_solo) else {
+            return pages.submit();
+        };
+        self.has_handed_over.set(true);
+        means.porter.carry(pages)
+    }
+
+    /// Call this before starting a thread, which would inherit an escort's policy and core.
+    pub fn dismiss_escort(&self) {
+        if self.is_solo {
+            self.crew.end_solo(&mut self.crew.state.lock());
+        }
+    }
+
     /// Sends the reply, and returns when this thread should read the next request. Hold no lock.
     pub fn finish(self, reply: impl FnOnce()) {
         let Some(means) = self.crew.means.get() else { return reply() };
@@ -237,25 +272,29 @@ impl Turn<'_> {
                     state.reading += 1;
                 }
             }
-            Part::Poll(time) => {
+            Part::Poll => {
                 trail::leave();
                 reply();
-                means.poll(time);
+                means.poll();
             }
             Part::Follow(caller) => {
-                let is_beside = trail::follow(caller, self.pause, now) && this.lower();
-                reply();
-                if is_beside {
-                    this.raise();
-                }
+                let is_beside = trail::follow(caller, self.pause, now);
                 let mut state = self.crew.state.lock();
-                state.lowered = None;
-                if state.escort != Some(this) {
+                let is_escort = state.escort == Some(this);
+                match (is_escort, is_beside) {
+                    (true, true) => state.lower(means),
+                    (true, false) => state.raise(),
                     // It may have pinned itself after it was dismissed.
-                    trail::leave();
-                } else if !is_beside {
-                    drop(state);
-                    means.poll(POLL_TIME);
+                    (false, _) => trail::leave(),
+                }
+                drop(state);
+                reply();
+                if self.has_handed_over.get() {
+                    // If this core looked idle, the kernel would bring the porter's work here.
+                    self.crew.state.lock().raise();
+                }
+                if is_escort && !is_beside {
+                    means.poll();
                 }
             }
         }
@@ -263,10 +302,8 @@ impl Turn<'_> {
 
     fn choose_part(&self, means: &Means, this: Thread, now: Instant) -> Part {
         let mut state = self.crew.state.lock();
-        if !matches!(self.origin, Origin::Gone) {
-            state.streak.reply(now);
-        }
         if let Origin::Waiting(_) = self.origin {
+            state.streak.reply(now);
             state.awaited -= 1;
             let was_slow = now - self.began > SERIAL_SERVICE_MAX;
             if state.escort == Some(this) && was_slow && means.has_request() {
@@ -284,13 +321,9 @@ impl Turn<'_> {
         state.reading += 1;
         match self.origin {
             _ if !state.is_solo => Part::Read,
-            Origin::Working(_) => Part::Poll(POLL_TIME_AHEAD),
-            _ if !means.can_lower => Part::Poll(POLL_TIME),
-            Origin::Waiting(caller) if state.lowered.is_none() => {
-                state.lowered = Some(this);
-                Part::Follow(caller)
-            }
-            _ => Part::Read,
+            _ if !state.can_lower => Part::Poll,
+            Origin::Waiting(caller) => Part::Follow(caller),
+            Origin::Working | Origin::Gone => Part::Read,
         }
     }
 }

@@ -9,6 +9,9 @@ use wsb_core::{Allocate, BLOCK_BYTES, FileType, Metadata, RenameMode, SetTime, X
 
 use super::{Refusal, Result};
 
+/// Programs size their buffers by a file's `st_blksize`, and each write of a buffer is a request.
+const BUFFER_BYTES: u32 = 64 << 10;
+
 /// The entry that tells the kernel to remember that a name does not exist.
 pub const ABSENT: FileAttr = FileAttr {
     ino: INodeNo(0),
@@ -43,7 +46,11 @@ pub fn attributes(metadata: &Metadata) -> FileAttr {
         uid: metadata.uid,
         gid: metadata.gid,
         rdev: metadata.rdev,
-        blksize: BLOCK_BYTES as u32,
+        blksize: if metadata.file_type == FileType::File {
+            BUFFER_BYTES
+        } else {
+            BLOCK_BYTES as u32
+        },
         flags: 0,
     }
 }

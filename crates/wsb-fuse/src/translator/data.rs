@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fuser::{FopenFlags, OpenAccMode, OpenFlags, Whence, WriteFlags};
 use rustix::thread::CapabilitySet;
-use wsb_core::{Allocate, File, InodeId};
+use wsb_core::{Allocate, File, FullPages, InodeId};
 
 use super::attributes::SET_ID_BITS;
 use super::caller::Caller;
@@ -89,6 +89,7 @@ impl Translator {
         data: &[u8],
         kind: WriteFlags,
         flags: OpenFlags,
+        hand_over: impl Fn(FullPages) -> wsb_core::Result<()>,
     ) -> Result<usize> {
         let open = self.open_files.get(at.id)?;
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
@@ -103,7 +104,7 @@ impl Translator {
             self.drop_set_id(caller, &open.file)?;
         }
         let appends = flags.0 & libc::O_APPEND != 0;
-        let write_at = |offset| open.file.write_at(data, offset);
+        let write_at = |offset| open.file.write_handing_over(data, offset, &hand_over);
         let write = || self.with_space(|| self.leases.write(at.id, at.offset, appends, write_at));
         let write = || self.latencies.write.time(write);
         let written_bytes = if self.features().direct_handles {

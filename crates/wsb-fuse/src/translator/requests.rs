@@ -336,7 +336,7 @@ impl Filesystem for Requests {
         // Only a read into the caller's own buffer names a lock owner.
         let fills_cache = lock_owner.is_none();
         let runs_ahead = fills_cache && size >= READ_AHEAD_BYTES_MIN;
-        let turn = if runs_ahead { self.1.begin(Origin::Working(request.pid())) } else { self.begin(request) };
+        let turn = if runs_ahead { self.1.begin(Origin::Working) } else { self.begin(request) };
         self.0.read(position(inode, offset), size as usize, flags, fills_cache, |outcome| {
             answer!(turn, reply, outcome, data => reply.data(data));
         });
@@ -347,7 +347,8 @@ impl Filesystem for Requests {
         kind: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
         let turn = self.begin(request);
-        let outcome = self.0.write(request.into(), position(inode, offset), data, kind, flags);
+        let submit = |pages| turn.submit(pages);
+        let outcome = self.0.write(request.into(), position(inode, offset), data, kind, flags, submit);
         answer!(turn, reply, outcome, written_bytes => reply.written(written_bytes as u32));
     }
 
@@ -379,6 +380,8 @@ impl Filesystem for Requests {
         input: &[u8], _: u32, reply: ReplyIoctl,
     ) {
         let turn = self.begin(request);
+        // A lease starts a thread.
+        turn.dismiss_escort();
         let outcome = self.0.ioctl(id(inode), handle, command, input);
         answer!(turn, reply, outcome, output => reply.ioctl(0, &output));
     }

@@ -144,3 +144,29 @@ fn root_without_loop_devices_gets_a_plain_mount() {
     );
     assert!(output.contains(" fuse.wsb ") && output.contains("no loop device"), "{output}");
 }
+
+#[test]
+fn a_streak_of_writes_leaves_no_thread_lowered_or_pinned() {
+    need!(Fuse);
+    let (scratch, content) = (Scratch::mounted("defaults"), noise(1, 32 * MIB));
+    let mut file = open(&scratch.file("streak"));
+    // The image is sparse, so io_uring starts workers, which inherit from the thread that submits.
+    for (index, part) in content.chunks(MIB).enumerate() {
+        part.chunks(MIB >> (index % 9)).for_each(|chunk| file.write_all(chunk).unwrap());
+        file.sync_data().unwrap();
+    }
+    let daemon = scratch.daemon();
+    let cores = rustix::thread::sched_getaffinity(Some(daemon)).unwrap();
+    wait_until("every thread to be free", || {
+        fs::read_dir(format!("/proc/{daemon}/task")).unwrap().all(|task| {
+            let id = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
+            // SAFETY: the call takes a plain number.
+            let policy = unsafe { libc::sched_getscheduler(id) };
+            let allowed = rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(id));
+            policy != libc::SCHED_IDLE && allowed.is_ok_and(|allowed| allowed == cores)
+        })
+    });
+    drop(file);
+    scratch.remount();
+    assert_holds(&scratch.file("streak"), &content);
+}
