@@ -29,6 +29,7 @@ const MERGERFS_OPTIONS: &str = "allow_other,cache.files=off,minfreespace=0";
 pub enum Contender {
     Embedded(Option<Ablation>),
     Mount,
+    Client,
     Xfs,
     Ext4,
     Btrfs,
@@ -43,9 +44,10 @@ pub enum Contender {
 pub const EMBEDDED: Contender = Contender::Embedded(None);
 pub const PEERS: [Contender; 3] = [Contender::Xfs, Contender::Ext4, Contender::Btrfs];
 
-pub const NAMED: [(&str, Contender, &str); 14] = [
+pub const NAMED: [(&str, Contender, &str); 15] = [
     ("embedded", EMBEDDED, "The engine, called in-process"),
     ("mount", Contender::Mount, "The engine through wsb-fuse"),
+    ("client", Contender::Client, "The mount, with the workload under `wsb-fuse run`"),
     ("xfs", Contender::Xfs, "Kernel peer"),
     ("ext4", Contender::Ext4, "Kernel peer"),
     ("btrfs", Contender::Btrfs, "Kernel peer"),
@@ -95,7 +97,7 @@ impl fmt::Display for Contender {
 }
 
 /// The `wsb-fuse` that was built with this program.
-fn wsb_fuse() -> Result<PathBuf> {
+pub fn wsb_fuse() -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name("wsb-fuse");
     ensure!(path.exists(), "{} is missing; build the whole workspace", path.display());
     Ok(path)
@@ -124,7 +126,7 @@ impl Contender {
             run(command(format!("mkfs.{name}")).arg("-V")).with_context(|| {
                 format!("install {name}'s tools, or leave {self} out with --on")
             })?;
-        } else if *self == Self::Mount {
+        } else if matches!(self, Self::Mount | Self::Client) {
             wsb_fuse()?;
         }
         if matches!(self, Self::Mergerfs | Self::Fuse2fs) {
@@ -162,7 +164,7 @@ impl Contender {
         scratch.wipe()?;
         if let Some((name, options, _)) = self.kernel() {
             run(command(format!("mkfs.{name}")).args(options).arg(&scratch.path))?;
-        } else if matches!(self, Self::Embedded(_) | Self::Mount) {
+        } else if matches!(self, Self::Embedded(_) | Self::Mount | Self::Client) {
             let options = FormatOptions { force: true, ..FormatOptions::default() };
             Volume::format(&[&scratch.path], &options)?;
         }
@@ -200,6 +202,7 @@ impl Contender {
             mount.start_daemon(&mut daemon)?;
         }
         let access = match self {
+            Self::Client => Access::Client,
             Self::Direct => Access::Direct { threshold_bytes: 0 },
             Self::Hybrid => Access::Direct { threshold_bytes: HYBRID_THRESHOLD_BYTES },
             _ => Access::Buffered,

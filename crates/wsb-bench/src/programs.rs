@@ -8,10 +8,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use crate::contender::Contender;
+use crate::contender::{Contender, Mounted};
 use crate::figures::number;
 use crate::plan::{BLOCK_BYTES, GIB};
-use crate::process::{check_interrupt, command, run};
+use crate::process::{check_interrupt, run};
 use crate::scratch::{self, Scratch};
 use crate::{machine, report};
 
@@ -23,7 +23,12 @@ pub struct Options {
     #[arg(value_delimiter = ',', value_parser = PROGRAMS.map(|program| program.name))]
     programs: Vec<String>,
     /// The contenders, separated by commas; ratios are to the first
-    #[arg(long, value_name = "CONTENDER", value_delimiter = ',', default_value = "xfs,mount")]
+    #[arg(
+        long,
+        value_name = "CONTENDER",
+        value_delimiter = ',',
+        default_value = "xfs,mount,client"
+    )]
     on: Vec<Contender>,
     /// How many times each contender runs; the best counts
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
@@ -64,10 +69,12 @@ const PRELUDE: &str = r#"
         { echo "pragma journal_mode=$1; pragma synchronous=full; create table t(k, v);"
           seq 2000 | sed 's/.*/insert into t values(&, randomblob(200));/'; } | sqlite3 -bail "$1.db"
     }
+    redis() { redis-cli -s "$ASIDE/socket" "$@"; }
+    sets() { redis-benchmark -s "$ASIDE/socket" -q -t set -r 100000 -d 100 "$@"; }
     rocks() { db_bench --db=db --compression_type=none --seed=1 --num=500000 "$@"; }
 "#;
 
-const PROGRAMS: [Program; 6] = [
+const PROGRAMS: [Program; 7] = [
     Program {
         name: "mmap",
         setup: "yes | dd of=file bs=1M count=2048 iflag=fullblock",
@@ -126,8 +133,26 @@ const PROGRAMS: [Program; 6] = [
                 Some("readrandom, 200,000"),
                 "rocks --benchmarks=readrandom --use_existing_db --reads=200000",
             ),
+            (Some("fillrandom, 500,000"), "rocks --benchmarks=fillrandom"),
             (Some("synced fillrandom, 4,000"), "rocks --benchmarks=fillrandom --sync --num=4000"),
         ],
+        ..PLAIN
+    },
+    Program {
+        name: "redis",
+        steps: &[
+            (
+                None,
+                r#"redis-server --daemonize yes --port 0 --unixsocket "$ASIDE/socket" --save '' \
+                    --pidfile "$ASIDE/pid" --dir . --appendonly yes --appendfsync always
+                timeout 10 sh -c 'until redis-cli -s "$ASIDE/socket" ping; do sleep 0.1; done'"#,
+            ),
+            (Some("4,000 synced sets, 1 client"), "sets -c 1 -n 4000"),
+            (Some("80,000 synced sets, 50 clients"), "sets -c 50 -n 80000"),
+            (None, r#"[ "$(redis dbsize)" -gt 50000 ]"#),
+        ],
+        clean_up: r#"[ ! -e "$ASIDE/pid" ] || { pid=$(cat "$ASIDE/pid"); redis shutdown
+            while [ -e "/proc/$pid/cwd" ]; do sleep 0.1; done; }"#,
         ..PLAIN
     },
 ];
@@ -209,9 +234,9 @@ impl Program {
         let place = contender.prepare(scratch)?;
         let aside = tempfile::TempDir::with_prefix("wsb-bench-")?;
         fs::set_permissions(&aside, Permissions::from_mode(0o1777))?;
-        let shell = |root: &Path, script: &str| {
-            let mut shell = command("sh");
-            shell.args(["-ec", &format!("{PRELUDE}{script}")]).current_dir(root);
+        let shell = |mounted: &Mounted, script: &str| {
+            let mut shell = mounted.access.launch("sh")?;
+            shell.args(["-ec", &format!("{PRELUDE}{script}")]).current_dir(&mounted.root);
             shell
                 .env("BENCH", std::env::current_exe()?)
                 .env("TREE", tree)
@@ -221,7 +246,7 @@ impl Program {
 
         let mounted = contender.mount(place.path(), MEMORY_BYTES)?;
         fs::set_permissions(&mounted.root, Permissions::from_mode(0o755))?;
-        shell(&mounted.root, self.setup)?;
+        shell(&mounted, self.setup)?;
         mounted.unmount()?;
 
         let mounted = contender.mount(place.path(), MEMORY_BYTES)?;
@@ -232,11 +257,11 @@ impl Program {
                 machine::warm_memory(MEMORY_BYTES)?;
             }
             let start = Instant::now();
-            shell(&mounted.root, script)?;
+            shell(&mounted, script)?;
             times.extend(name.map(|_| start.elapsed().as_secs_f64()));
             anyhow::Ok(())
         });
-        outcome.and(shell(&mounted.root, self.clean_up))?;
+        outcome.and(shell(&mounted, self.clean_up))?;
         mounted.unmount()?;
         Ok(times)
     }

@@ -3,11 +3,14 @@
 //! So a contender inherits no heap or cache from an earlier run, its peak memory is its own, and
 //! the parent can always kill it and clean up.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::contender::wsb_fuse;
 use crate::execute::{Race, Runner};
 use crate::figures::Figures;
 use crate::plan::{MIB, Payloads, Plan};
@@ -24,8 +27,19 @@ const SPARE_MEMORY_BYTES: u64 = 512 * MIB;
 pub enum Access {
     Embedded(Option<Ablation>),
     Buffered,
+    Client,
     Direct { threshold_bytes: u64 },
     Raw,
+}
+
+impl Access {
+    /// The command that starts `program` with this access.
+    pub fn launch(self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let Self::Client = self else { return Ok(command(program)) };
+        let mut launcher = command(wsb_fuse()?);
+        launcher.args(["run", "--"]).arg(program);
+        Ok(launcher)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -53,7 +67,7 @@ type Answer = Result<Option<Figures>, String>;
 impl Job {
     /// Has a worker do the job.
     pub fn delegate(&self) -> Result<Option<Figures>> {
-        let mut worker = command(std::env::current_exe()?);
+        let mut worker = self.access.launch(std::env::current_exe()?)?;
         let mut worker = Talking::spawn(worker.arg("worker").arg(serde_json::to_string(self)?))?;
         let answer = worker.next_line()?.context("the worker gave no answer")?;
         while worker.next_line()?.is_some() {}
@@ -79,7 +93,7 @@ impl Job {
             Access::Embedded(ablation) => {
                 self.run_on(plan, || Embedded::open(root, workload.memory_bytes(), ablation))
             }
-            Access::Buffered => self.run_on(plan, || Directory::new(root)),
+            Access::Buffered | Access::Client => self.run_on(plan, || Directory::new(root)),
             Access::Direct { threshold_bytes } => self
                 .run_on(plan, || Ok(Direct { directory: Directory::new(root)?, threshold_bytes })),
             Access::Raw => self.run_on(plan, || Ok(Raw(root.into()))),

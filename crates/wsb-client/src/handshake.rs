@@ -21,8 +21,8 @@ pub struct Offer {
     pub network: u64,
     /// The daemon's monotonic clock, which the client's stamps must agree with.
     pub clock_ns: u64,
-    /// Zero.
-    pub padding: u64,
+    /// The file.
+    pub inode: u64,
 }
 
 const OFFER_BYTES: usize = size_of::<Offer>();
@@ -36,12 +36,14 @@ impl Offer {
 }
 
 /// Counts up with each change of the queue format, so that other versions get `ENOTTY`.
-const VERSION: u32 = 1;
-const COMMAND: u32 = 0xbf << 8 | VERSION << 1;
+const VERSION: u32 = 2;
+const COMMAND: u32 = 0xbf << 8 | VERSION << 2;
 /// The ioctl that asks for a lease. `EBUSY` means that a later one may succeed.
 pub const LEASE: u32 = 3 << 30 | (OFFER_BYTES as u32) << 16 | COMMAND;
 /// The ioctl that announces an `mmap`, of which the kernel tells the daemon nothing.
 pub const WILL_MAP: u32 = COMMAND | 1;
+/// The ioctl that announces `RWF_APPEND` or `RWF_NOAPPEND`, which the kernel does not pass on.
+pub const WILL_OVERRIDE_APPEND: u32 = COMMAND | 2;
 
 /// The daemon's address in the abstract namespace.
 pub fn socket_name(socket: u64) -> [u8; 27] {

@@ -62,18 +62,54 @@ fn outcome(answer: i64) -> Outcome {
     usize::try_from(answer).map_err(|_| -answer as c_int)
 }
 
-/// Returns `offset` if the range fits in a file, or else reserves the range at the descriptor's.
-fn place(descriptor: &Descriptor, offset: Option<i64>, length: usize) -> Option<u64> {
-    let length = length as i64;
-    let offset =
-        offset.unwrap_or_else(|| system::lseek(descriptor.number, length, SEEK_CUR) - length);
-    offset.checked_add(length).and(offset.try_into().ok())
+/// Where a call's bytes go.
+struct Range {
+    start: u64,
+    end: u64,
+    /// Whether the descriptor's offset was moved past it.
+    is_reserved: bool,
 }
 
-fn give_back(descriptor: &Descriptor, reserved_bytes: usize, used: Outcome) {
-    let unused_bytes = reserved_bytes - used.unwrap_or(0);
-    if unused_bytes > 0 {
-        system::lseek(descriptor.number, -(unused_bytes as i64), SEEK_CUR);
+impl Range {
+    /// The range at `offset`, if a file can have it.
+    fn at(offset: i64, length: usize) -> Option<Self> {
+        let end = offset.checked_add(length as i64).filter(|_| offset >= 0)?;
+        Some(Self { start: offset as u64, end: end as u64, is_reserved: false })
+    }
+
+    /// The range at `offset`, or else reserved at the descriptor's, if it seems to end by `end_max`.
+    fn take(
+        descriptor: &Descriptor,
+        offset: Option<i64>,
+        length: usize,
+        end_max: u64,
+    ) -> Option<Self> {
+        let seek = |bytes| system::lseek(descriptor.number, bytes, SEEK_CUR);
+        if offset.is_some() || end_max != u64::MAX {
+            let range = Self::at(offset.unwrap_or_else(|| seek(0)), length);
+            if offset.is_some() || range.as_ref()?.end > end_max {
+                return range.filter(|range| range.end <= end_max);
+            }
+        }
+        let start = seek(length as i64) - length as i64;
+        let range = Self { is_reserved: true, ..Self::at(start, length)? };
+        if descriptor.is_replaced() {
+            // There is no telling which of the two files the range is in.
+            range.give_back(descriptor, 0);
+            return None;
+        }
+        Some(range)
+    }
+
+    /// Gives back what was not used, unless somebody has reserved more: a hole beats an overwrite.
+    fn give_back(&self, descriptor: &Descriptor, used_bytes: usize) {
+        let unused_bytes = (self.end - self.start) as i64 - used_bytes as i64;
+        if self.is_reserved
+            && unused_bytes > 0
+            && system::lseek(descriptor.number, 0, SEEK_CUR) == self.end as i64
+        {
+            system::lseek(descriptor.number, -unused_bytes, SEEK_CUR);
+        }
     }
 }
 
@@ -87,29 +123,40 @@ pub fn read(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) -> 
         return None;
     }
     let held = descriptor.hold(Lease::for_call)?;
-    let call = Call::Read { offset: place(descriptor, offset, length)?, length };
-    let read = lease::call(&held.queue, call).map(|answer| outcome(answer.min(length as i64)));
-    let read_bytes = read.and_then(Result::ok).unwrap_or(0);
+    // A shared offset must not pass the end of the file even for a moment.
+    let end_max = offset.map_or_else(|| held.queue.terms().size.load(Relaxed), |_| u64::MAX);
+    let range = Range::take(descriptor, offset, length, end_max)?;
+    let answer = lease::call(&held.queue, Call::Read { offset: range.start, length });
+    let read = answer.map(|answer| outcome(answer.min(length as i64)));
     let mut source = held.queue.read_buffer();
-    for piece in buffers.pieces(0, read_bytes) {
+    for piece in buffers.pieces(0, read.and_then(Result::ok).unwrap_or(0)) {
         // SAFETY: the pieces are writable, and together no longer than the read buffer.
         unsafe { piece.start.copy_from_nonoverlapping(source, piece.length) };
         source = source.wrapping_add(piece.length);
     }
     // If we were stopped meanwhile, the daemon may have reclaimed the buffer, which zeroes it.
     fence(Acquire);
-    let read = read.filter(|_| held.queue.is_served());
-    if offset.is_none() {
-        give_back(descriptor, length, read.unwrap_or(Ok(0)));
-    }
-    read
+    let read = read.filter(|_| held.queue.is_served()).or_else(|| {
+        // SAFETY: the buffers of a read are writable.
+        let read = || unsafe { system::read_at(descriptor.number, buffers.vectors, range.start) };
+        (!descriptor.is_replaced()).then(read)
+    })?;
+    range.give_back(descriptor, read.unwrap_or(0));
+    Some(read)
 }
 
 pub fn write(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) -> Option<Outcome> {
+    let held = descriptor.hold(Lease::for_write);
     let written = if descriptor.flags & O_APPEND == 0 {
-        write_in_place(descriptor, buffers, offset)?
+        write_in_place(held?, descriptor, buffers, offset)?
+    } else if held.as_ref().is_some_and(|held| !held.may_extend) {
+        return None;
     } else {
-        append(descriptor, buffers, offset)?
+        held.and_then(|held| append(held, descriptor, buffers, offset)).or_else(|| {
+            // The kernel takes the descriptor's new offset from its own idea of the size.
+            system::refresh_size(descriptor.number);
+            None
+        })?
     };
     if written.is_ok() && descriptor.flags & O_DSYNC != 0 {
         let synced = sync(descriptor).unwrap_or_else(|| system::sync(descriptor.number));
@@ -119,49 +166,34 @@ pub fn write(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) ->
 }
 
 /// On Linux `pwrite` appends too, but leaves the descriptor's offset alone.
-fn append(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) -> Option<Outcome> {
-    let mut held = descriptor.hold(Lease::for_write)?;
-    let (terms, length) = (held.queue.terms(), buffers.length);
-    if terms.may_extend.load(Relaxed) == 0 {
-        return None;
-    }
-    let end = held.end.max(terms.size.load(Relaxed)).saturating_add(length as u64);
-    let is_possible = length <= WRITE_BYTES_MAX
-        && end <= i64::MAX as u64
-        && offset.is_none_or(|offset| place(descriptor, Some(offset), length).is_some());
-    if !is_possible || !push(&mut held, buffers, None, 0, length) {
-        // The kernel would take the descriptor's new offset from its own idea of the size.
-        system::refresh_size(descriptor.number);
+fn append(
+    mut held: Held<Written>,
+    descriptor: &Descriptor,
+    buffers: &Buffers,
+    offset: Option<i64>,
+) -> Option<Outcome> {
+    let (size, length) = (held.end.max(held.queue.terms().size.load(Relaxed)), buffers.length);
+    let end = Range::at(offset.unwrap_or(0), length).and(Range::at(size as i64, length))?.end;
+    if length > WRITE_BYTES_MAX || !push(&mut held, buffers, None, 0, length) {
         return None;
     }
     held.end = end;
-    if offset.is_none() {
+    if offset.is_none() && !descriptor.is_replaced() {
         system::lseek(descriptor.number, end as i64, SEEK_SET);
     }
     Some(Ok(length))
 }
 
 fn write_in_place(
+    mut held: Held<Written>,
     descriptor: &Descriptor,
     buffers: &Buffers,
     offset: Option<i64>,
 ) -> Option<Outcome> {
-    let mut held = descriptor.hold(Lease::for_write)?;
-    let (terms, length) = (held.queue.terms(), buffers.length);
-    let mut end_max = u64::MAX;
-    if terms.may_extend.load(Relaxed) == 0 {
-        end_max = terms.size.load(Relaxed);
-        // Looking first leaves it to the kernel to extend a file whose offset is shared.
-        let start = offset.unwrap_or_else(|| system::lseek(descriptor.number, 0, SEEK_CUR));
-        if (start as u64).saturating_add(length as u64) > end_max {
-            return None;
-        }
-    }
-    let start = place(descriptor, offset, length)?;
-    let mut done = 0;
-    while done < length && start + length as u64 <= end_max {
-        let at = start + done as u64;
-        let mut part = length - done;
+    let end_max = if held.may_extend { u64::MAX } else { held.queue.terms().size.load(Relaxed) };
+    let (range, mut done) = (Range::take(descriptor, offset, buffers.length, end_max)?, 0);
+    while done < buffers.length && range.end <= end_max {
+        let (at, mut part) = (range.start + done as u64, buffers.length - done);
         if part > PAGE_BYTES {
             part = PAGE_BYTES - at as usize % PAGE_BYTES;
         }
@@ -172,10 +204,11 @@ fn write_in_place(
         held.end = held.end.max(at + part as u64);
     }
     drop(held);
-    let written = write_rest(descriptor, buffers, start, done);
-    if offset.is_none() {
-        give_back(descriptor, length, written);
+    if done == buffers.length || descriptor.is_replaced() {
+        return (done > 0).then_some(Ok(done));
     }
+    let written = write_rest(descriptor, buffers, range.start, done);
+    range.give_back(descriptor, written.unwrap_or(0));
     Some(written)
 }
 

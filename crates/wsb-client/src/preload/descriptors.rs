@@ -4,8 +4,8 @@
 //! knowledge, so before each use of a lease the kernel is asked what the descriptor is now.
 
 use core::ffi::c_int;
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::lease::{self, Held, Lease, Refusal, Unusable};
 use super::system::{self, Identity};
@@ -27,6 +27,9 @@ const SETBACK: u32 = 1 << 16;
 
 static HINTS: [AtomicU32; DESCRIPTORS_MAX] = [const { AtomicU32::new(0) }; DESCRIPTORS_MAX];
 static MAY_HAVE_SIZE_LIMIT: AtomicBool = AtomicBool::new(false);
+/// The calls that have replaced a descriptor, in units of `REPLACED`, above those that are doing so.
+static REPLACEMENTS: AtomicU64 = AtomicU64::new(0);
+const REPLACED: u64 = 1 << 32;
 
 /// A writable descriptor that probably has a lease.
 pub struct Descriptor {
@@ -35,6 +38,7 @@ pub struct Descriptor {
     file: Identity,
     lease: &'static Lease,
     hint: &'static AtomicU32,
+    replacements: u64,
 }
 
 /// The test that is all that other files pay.
@@ -45,9 +49,24 @@ pub fn may_be_leased(number: c_int) -> bool {
 
 /// Notes that the number will stand for another file.
 pub fn forget(number: c_int) {
-    if let Some(hint) = HINTS.get(number as usize).filter(|hint| hint.load(Relaxed) != 0) {
-        hint.store(0, Relaxed);
+    let hint = HINTS.get(number as usize).filter(|hint| hint.load(Relaxed) != 0);
+    if hint.is_some_and(|hint| hint.swap(0, Relaxed) != LEFT_TO_KERNEL) {
+        REPLACEMENTS.fetch_add(REPLACED, SeqCst);
     }
+}
+
+/// Runs a call that gives a descriptor another file, while other threads may be using it.
+pub fn replace<T>(number: c_int, call: impl FnOnce() -> T) -> T {
+    REPLACEMENTS.fetch_add(1, SeqCst);
+    let outcome = call();
+    forget(number);
+    REPLACEMENTS.fetch_add(REPLACED - 1, SeqCst);
+    outcome
+}
+
+/// Asks for no more leases for the descriptor.
+pub fn leave_to_kernel(number: c_int) {
+    HINTS.get(number as usize).inspect(|hint| hint.store(LEFT_TO_KERNEL, Relaxed));
 }
 
 /// Only the kernel enforces `RLIMIT_FSIZE`, so from now on each call looks at it.
@@ -69,6 +88,7 @@ impl Descriptor {
                 return None;
             }
         }
+        let replacements = REPLACEMENTS.load(SeqCst);
         let described = system::writable_flags(number)
             .and_then(|flags| Some((flags, system::identity(number)?)));
         let is_limited =
@@ -89,7 +109,14 @@ impl Descriptor {
             hint.store(state, Relaxed);
             index = acquired.ok()?;
         }
-        Some(Self { number, flags, file, lease: Lease::at(index)?, hint })
+        Some(Self { number, flags, file, lease: Lease::at(index)?, hint, replacements })
+    }
+
+    /// Whether a signal handler or another thread has put another file in its place since `find`.
+    pub fn is_replaced(&self) -> bool {
+        let now = REPLACEMENTS.load(SeqCst);
+        (now != self.replacements || !now.is_multiple_of(REPLACED))
+            && system::identity(self.number) != Some(self.file)
     }
 
     /// Locks the lease in one of its two ways, if it is still this file's.

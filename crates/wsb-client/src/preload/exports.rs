@@ -10,9 +10,16 @@ use super::calls::{self, Buffers, Outcome};
 use super::descriptors::{self, Descriptor};
 use super::lease;
 use super::system::{self, IoVector, keeping_errno};
-use crate::handshake::WILL_MAP;
+use crate::handshake::{WILL_MAP, WILL_OVERRIDE_APPEND};
 
 const VECTORS_MAX: c_int = 1024;
+
+macro_rules! call_original {
+    ($name:ident($($argument:ident: $kind:ty),*) -> $result:ty) => {{
+        type Original = unsafe extern "C" fn($($kind),*) -> $result;
+        core::mem::transmute::<*mut c_void, Original>($name::original())($($argument),*)
+    }};
+}
 
 /// Defines each of `$name` to return the value of `$attempt`, or else to call the next library's.
 macro_rules! replace {
@@ -46,13 +53,8 @@ macro_rules! replace {
             // SAFETY: the arguments are as the original needs them, and it has this signature.
             unsafe {
                 let attempt: Option<isize> = $attempt;
-                attempt.map_or_else(
-                    || {
-                        type Original = unsafe extern "C" fn($($kind),*) -> $result;
-                        core::mem::transmute::<*mut c_void, Original>($name::original())($($argument),*)
-                    },
-                    |count| count as $result,
-                )
+                let original = || call_original!($name($($argument: $kind),*) -> $result);
+                attempt.map_or_else(original, |count| count as $result)
             }
         }
     };
@@ -106,8 +108,14 @@ replace! {
 
     close: (file: c_int) -> c_int = forget(file);
     fclose: (stream: *mut c_void) -> c_int = forget(keeping_errno(|| system::fileno(stream)));
-    dup2: (old: c_int, new: c_int) -> c_int = forget(new);
-    dup3: (old: c_int, new: c_int, flags: c_int) -> c_int = forget(new);
+    dup2: (old: c_int, new: c_int) -> c_int =
+        replacing(new, || call_original!(dup2(old: c_int, new: c_int) -> c_int) as isize);
+    dup3: (old: c_int, new: c_int, flags: c_int) -> c_int =
+        replacing(new, || call_original!(dup3(old: c_int, new: c_int, flags: c_int) -> c_int) as isize);
+    freopen | freopen64: (path: *const u8, mode: *const u8, stream: *mut c_void) -> isize =
+        replacing(keeping_errno(|| system::fileno(stream)), || {
+            call_original!(freopen(path: *const u8, mode: *const u8, stream: *mut c_void) -> isize)
+        });
 
     setrlimit | setrlimit64: (resource: c_int, limits: *const c_void) -> c_int = note_limit(resource);
     prlimit | prlimit64: (process: c_int, resource: c_int, new: *const c_void, old: *mut c_void) -> c_int =
@@ -147,9 +155,13 @@ unsafe fn transfer_with_flags(
     offset: i64,
     flags: c_int,
 ) -> Option<isize> {
+    const RWF_APPEND_OR_NOAPPEND: c_int = 0x30;
+    if flags & RWF_APPEND_OR_NOAPPEND != 0 && descriptors::may_be_leased(file) {
+        descriptors::leave_to_kernel(file);
+        warn_daemon(file, WILL_OVERRIDE_APPEND);
+    }
     if flags != 0 {
-        // For `RWF_APPEND`.
-        return refresh_size(file);
+        return None;
     }
     // SAFETY: by this function's contract.
     unsafe { transfer(call, file, vectors, count, Some(offset).filter(|offset| *offset != -1)) }
@@ -174,6 +186,10 @@ fn forget(file: c_int) -> Option<isize> {
     None
 }
 
+fn replacing(file: c_int, call: impl FnOnce() -> isize) -> Option<isize> {
+    Some(descriptors::replace(file, call))
+}
+
 fn note_limit(resource: c_int) -> Option<isize> {
     if resource == system::RLIMIT_FSIZE {
         descriptors::note_size_limit();
@@ -181,8 +197,17 @@ fn note_limit(resource: c_int) -> Option<isize> {
     None
 }
 
-/// Ends the file's leases first: a fault past the size that the kernel knows would be a `SIGBUS`.
-/// A read-only descriptor needs nothing, since opening it has ended them.
+/// Ends the file's leases. A read-only descriptor needs nothing, since opening it has ended them.
+fn warn_daemon(file: c_int, command: u32) {
+    keeping_errno(|| {
+        if system::writable_flags(file).is_some() && system::identity(file).is_some() {
+            // SAFETY: the command takes no argument.
+            unsafe { system::ioctl(file, command.into(), 0_usize) };
+        }
+    });
+}
+
+/// A fault past the size that the kernel knows would be a `SIGBUS`.
 ///
 /// # Safety
 /// As for the function of libc.
@@ -196,15 +221,9 @@ pub unsafe extern "C" fn mmap(
     offset: i64,
 ) -> *mut c_void {
     const MAP_ANONYMOUS: c_int = 0x20;
-    keeping_errno(|| {
-        if flags & MAP_ANONYMOUS == 0
-            && system::writable_flags(file).is_some()
-            && system::identity(file).is_some()
-        {
-            // SAFETY: the command takes no argument.
-            unsafe { system::ioctl(file, WILL_MAP.into(), 0_usize) };
-        }
-    });
+    if flags & MAP_ANONYMOUS == 0 {
+        warn_daemon(file, WILL_MAP);
+    }
     let [protection, flags, file] = [protection, flags, file].map(i64::from);
     // SAFETY: these are the program's arguments. Allocators call this, so `dlsym` must not run.
     unsafe {

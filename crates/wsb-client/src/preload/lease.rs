@@ -41,6 +41,7 @@ struct Binding {
     queue: Queue,
     token: Token,
     file: Identity,
+    survey: Survey,
 }
 
 /// What the lock for writes guards.
@@ -51,6 +52,27 @@ pub struct Written {
     pub end: u64,
     /// How much of the ring has been faulted in.
     pub warm_bytes: usize,
+    /// Whether queued writes may make the file longer.
+    pub may_extend: bool,
+}
+
+/// What is too slow to find out for each lease.
+#[derive(Clone, Copy, Default)]
+struct Survey {
+    expiry_ns: u64,
+    is_mount_synchronous: bool,
+    /// The kernel cuts asynchronous reads off at the size that it knows.
+    has_asynchronous_io: bool,
+}
+
+impl Survey {
+    fn refresh(&mut self, descriptor: c_int, now_ns: u64) {
+        if now_ns >= self.expiry_ns {
+            self.expiry_ns = now_ns + 1_000_000_000;
+            self.is_mount_synchronous = system::may_be_on_sync_mount(descriptor);
+            self.has_asynchronous_io = system::may_use_asynchronous_io();
+        }
+    }
 }
 
 /// Why a descriptor has no lease.
@@ -183,12 +205,24 @@ impl Lease {
         if !(before_ns..=system::clock_ns()).contains(&offer.clock_ns) {
             return Err(Refusal::ForGood);
         }
+        // Another thread may have replaced the descriptor.
+        if offer.inode != file.inode || system::identity(descriptor) != Some(file) {
+            return Err(Refusal::ForNow);
+        }
+        let mut survey = spare.map_or_else(Survey::default, |spare| spare.survey);
+        survey.refresh(descriptor, before_ns);
+        if survey.is_mount_synchronous {
+            return Err(Refusal::ForGood);
+        }
         let queue = match spare {
             Some(spare) if spare.token == offer.token => spare.queue,
             _ => fetch_queue(&offer).ok_or(Refusal::ForGood)?,
         };
-        self.bind(both, Some(Binding { queue, token: offer.token, file }));
+        self.bind(both, Some(Binding { queue, token: offer.token, file, survey }));
         call(&queue, Call::Begin).ok_or(Refusal::ForNow)?;
+        let may_extend = queue.terms().may_extend.load(Relaxed) != 0 && !survey.has_asynchronous_io;
+        // SAFETY: both locks are held.
+        unsafe { (*self.written.get()).may_extend = may_extend };
         IS_ANY_GRANTED.store(true, Relaxed);
         Ok(())
     }
@@ -252,6 +286,7 @@ pub fn acquire(descriptor: c_int, file: Identity, may_make_queue: bool) -> Resul
 
 pub fn ring_doorbell(queue: &Queue) {
     let doorbell = queue.doorbell();
+    doorbell.core.store(system::sched_getcpu() as u32, Relaxed);
     doorbell.rings.fetch_add(1, SeqCst);
     if doorbell.has_sleeper.load(SeqCst) != 0 && doorbell.has_sleeper.swap(0, SeqCst) != 0 {
         system::futex_wake(&doorbell.rings);

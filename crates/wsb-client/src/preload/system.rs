@@ -20,6 +20,8 @@ pub const MADV_DONTFORK: c_int = 10;
 pub const MADV_WIPEONFORK: c_int = 18;
 pub const MADV_POPULATE_WRITE: c_int = 23;
 
+const AT_STATX_DONT_SYNC: c_long = 0x4000;
+
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 pub const SYS_MMAP: c_long = if IS_X86 { 9 } else { 222 };
 const SYS_CLOSE: c_long = if IS_X86 { 3 } else { 57 };
@@ -28,6 +30,9 @@ const SYS_SENDTO: c_long = if IS_X86 { 44 } else { 206 };
 const SYS_RECVMSG: c_long = if IS_X86 { 47 } else { 212 };
 const SYS_FSYNC: c_long = if IS_X86 { 74 } else { 82 };
 const SYS_PWRITEV: c_long = if IS_X86 { 296 } else { 70 };
+const SYS_PREADV: c_long = if IS_X86 { 295 } else { 69 };
+const SYS_OPENAT: c_long = if IS_X86 { 257 } else { 56 };
+const SYS_READ: c_long = if IS_X86 { 0 } else { 63 };
 const SYS_FUTEX: c_long = if IS_X86 { 202 } else { 98 };
 const SYS_STATX: c_long = if IS_X86 { 332 } else { 291 };
 
@@ -43,6 +48,7 @@ pub struct IoVector {
 #[link(name = "pthread")]
 unsafe extern "C" {
     pub safe fn lseek(descriptor: c_int, offset: i64, whence: c_int) -> i64;
+    pub safe fn sched_getcpu() -> c_int;
     pub safe fn sched_yield() -> c_int;
     pub safe fn pthread_testcancel();
     pub fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
@@ -53,6 +59,7 @@ unsafe extern "C" {
     pub fn syscall(number: c_long, ...) -> c_long;
     safe fn __errno_location() -> *mut c_int;
     safe fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
+    safe fn fstatfs(descriptor: c_int, words: &mut [u64; 15]) -> c_int;
     safe fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
     safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
     fn bind(socket: c_int, address: *const u8, length: u32) -> c_int;
@@ -127,7 +134,6 @@ fn statx(descriptor: c_int, flags: c_long, mask: c_long) -> Option<[u64; 32]> {
 
 /// The regular file that a descriptor is open on now. The kernel knows without asking the daemon.
 pub fn identity(descriptor: c_int) -> Option<Identity> {
-    const AT_STATX_DONT_SYNC: c_long = 0x4000;
     const STATX_TYPE_AND_INO: c_long = 0x101;
     let words = statx(descriptor, AT_STATX_DONT_SYNC, STATX_TYPE_AND_INO)?;
     let is_regular = words[3] >> 32 & 0o170000 == 0o100000;
@@ -153,6 +159,60 @@ pub fn write_at(descriptor: c_int, vectors: &[IoVector], offset: u64) -> Result<
     let (start, count) = (vectors.as_ptr(), vectors.len());
     // SAFETY: the kernel only reads the vectors, and checks what they point at.
     counted(unsafe { syscall(SYS_PWRITEV, descriptor, start, count, offset, 0_usize) })
+}
+
+/// # Safety
+/// The vectors may be written.
+pub unsafe fn read_at(
+    descriptor: c_int,
+    vectors: &[IoVector],
+    offset: u64,
+) -> Result<usize, c_int> {
+    let (start, count) = (vectors.as_ptr(), vectors.len());
+    // SAFETY: by this function's contract.
+    counted(unsafe { syscall(SYS_PREADV, descriptor, start, count, offset, 0_usize) })
+}
+
+/// Whether the descriptor's mount has the option `sync`, which its own flags do not show.
+pub fn may_be_on_sync_mount(descriptor: c_int) -> bool {
+    const SYS_STATMOUNT: c_long = 457;
+    const STATX_MNT_ID_UNIQUE: c_long = 0x4000;
+    const STATMOUNT_SB_BASIC: u64 = 1;
+    /// The same bit in the answers of both calls.
+    const SYNCHRONOUS: u64 = 16;
+    let mount = statx(descriptor, AT_STATX_DONT_SYNC, STATX_MNT_ID_UNIQUE).map_or(0, |it| it[18]);
+    let (request, mut words) = ([24, mount, STATMOUNT_SB_BASIC], [0; 15]);
+    let (room, none) = (size_of_val(&words), 0_usize);
+    // SAFETY: the request starts with its own size, and the room is that of the words.
+    if unsafe { syscall(SYS_STATMOUNT, &raw const request, &raw mut words, room, none) } == 0 {
+        return words[4] & SYNCHRONOUS != 0;
+    }
+    // This works in any mount namespace, but asks the daemon, which may wait for deletions.
+    fstatfs(descriptor, &mut words) != 0 || words[10] & SYNCHRONOUS != 0
+}
+
+/// Whether the process has mapped the ring of an io_uring or of Linux AIO.
+pub fn may_use_asynchronous_io() -> bool {
+    const O_CLOEXEC: c_int = 0o2000000;
+    const NAMES: [&[u8]; 2] = [b"[io_uring]", b"[aio]"];
+    // SAFETY: the path is a string, and absolute.
+    let maps = unsafe { syscall(SYS_OPENAT, 0, c"/proc/self/maps".as_ptr(), O_CLOEXEC) };
+    let Some(maps) = (maps >= 0).then(|| Owned(maps as c_int)) else { return true };
+    // Small, since a signal handler's stack may be.
+    let (mut text, mut matched) = ([0_u8; 512], [0; NAMES.len()]);
+    loop {
+        // SAFETY: the length is that of the buffer.
+        let read = counted(unsafe { syscall(SYS_READ, maps.0, text.as_mut_ptr(), text.len()) });
+        let Ok(length @ 1..) = read else { return read.is_err() };
+        for byte in text.iter().take(length) {
+            for (name, matched) in NAMES.iter().zip(&mut matched) {
+                *matched = if name.get(*matched) == Some(byte) { *matched + 1 } else { 0 };
+                if *matched == name.len() {
+                    return true;
+                }
+            }
+        }
+    }
 }
 
 pub fn futex_wake(futex: &AtomicU32) {

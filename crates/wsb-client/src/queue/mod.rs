@@ -77,6 +77,8 @@ pub struct Doorbell {
     pub rings: AtomicU32,
     /// Nonzero while the daemon waits on the futex.
     pub has_sleeper: AtomicU32,
+    /// Where the client last rang from.
+    pub core: AtomicU32,
 }
 
 /// What the daemon tells the client.
@@ -88,7 +90,7 @@ pub struct Terms {
     pub server: AtomicU32,
     /// Nonzero if queued writes may make the file longer.
     pub may_extend: AtomicU32,
-    /// The size of the file, apart from what this queue has added.
+    /// The size of the file, apart from what is still queued.
     pub size: AtomicU64,
 }
 

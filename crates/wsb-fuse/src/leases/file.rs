@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use wsb_client::queue::{Reader, SPACE_BYTES_MAX, drain};
-use wsb_core::{Error, Escrow, File, InodeId, Result};
+use wsb_core::{Escrow, File, InodeId};
 
 use super::kernel::Kernel;
 use super::memory::Memory;
@@ -30,7 +30,6 @@ pub struct LeasedFile {
     /// Queued writes have made the file longer than the kernel knows.
     has_grown: AtomicBool,
     announcing: Mutex<()>,
-    may_have_hidden_size: AtomicBool,
     context: Arc<Context>,
 }
 
@@ -39,9 +38,10 @@ struct State {
     leases: Vec<Lease>,
     /// Counts the events that would have revoked a lease, so that they also void a ticket.
     epoch: u64,
-    is_mapped: bool,
-    /// The failure of a write that had already returned.
-    lost: Option<Error>,
+    /// Why the file gets no lease until it is closed.
+    bar: Option<Cause>,
+    /// The offset that the kernel gives an append may be short of the end.
+    may_have_hidden_size: bool,
 }
 
 struct Lease {
@@ -71,16 +71,17 @@ impl Ticket {
         file: &Arc<LeasedFile>,
         may_read: bool,
         handles: impl FnOnce() -> Handles,
-    ) -> std::result::Result<Self, Cause> {
+    ) -> Result<Self, Cause> {
         // The epoch comes first: whatever changes the rest moves it afterwards.
-        let (epoch, is_mapped) = {
+        let (epoch, bar) = {
             let state = file.state.lock();
-            (state.epoch, state.is_mapped)
+            (state.epoch, state.bar)
         };
         let handles = handles();
-        if is_mapped || handles.use_page_cache {
-            return Err(Cause::PageCache);
+        if let Some(cause) = bar.or(handles.use_page_cache.then_some(Cause::PageCache)) {
+            return Err(cause);
         }
+        file.context.check_nothing_lost(file.file.id()).map_err(|_| Cause::Failure)?;
         // Only the kernel knows whether a writer may keep these bits.
         if u32::from(file.file.metadata().mode) & (libc::S_ISUID | libc::S_ISGID) != 0 {
             return Err(Cause::SetId);
@@ -91,7 +92,7 @@ impl Ticket {
 
     /// Grants the lease. This waits for the kernel's page locks, and so for other requests: it must
     /// not run on a thread that serves them.
-    pub fn redeem(self, memory: &Arc<Memory>) -> std::result::Result<Weak<LeasedFile>, Cause> {
+    pub fn redeem(self, memory: &Arc<Memory>) -> Result<Weak<LeasedFile>, Cause> {
         let file = self.file.upgrade().ok_or(Cause::Closed)?;
         let space = file.context.inodes.set_space_aside(SPACE_BYTES_MAX, SPACE_MARGIN);
         let space = space.ok_or(Cause::Space)?;
@@ -105,7 +106,7 @@ impl Ticket {
         let may_extend = self.is_only_handle && state.leases.is_empty();
         file.end(&mut state, Cause::SecondHandle, |lease| lease.may_extend);
         file.tell_kernel(Kernel::drop_attributes)?;
-        file.may_have_hidden_size.fetch_or(may_extend, SeqCst);
+        state.may_have_hidden_size |= may_extend;
         let queue = memory.queue();
         queue.terms().may_extend.store(may_extend.into(), SeqCst);
         queue.terms().size.store(file.file.len(), SeqCst);
@@ -128,7 +129,7 @@ pub struct Standing {
 impl LeasedFile {
     pub(super) fn new(file: File, context: Arc<Context>) -> Self {
         let (state, has_grown, announcing) = Default::default();
-        Self { file, state, has_grown, announcing, may_have_hidden_size: false.into(), context }
+        Self { file, state, has_grown, announcing, context }
     }
 
     pub fn file(&self) -> &File {
@@ -141,15 +142,6 @@ impl LeasedFile {
 
     pub fn reserved_bytes(&self) -> u64 {
         self.lease_count() * SPACE_BYTES_MAX
-    }
-
-    /// Whether the offset that the kernel gave an append may be short of the end.
-    pub fn may_have_hidden_size(&self) -> bool {
-        self.may_have_hidden_size.load(SeqCst)
-    }
-
-    pub fn check_nothing_lost(&self) -> Result<()> {
-        self.state.lock().lost.clone().map_or(Ok(()), Err)
     }
 
     /// Applies the queues and tells the kernel the size. Returns whether a lease remains.
@@ -170,27 +162,34 @@ impl LeasedFile {
         Some(Standing { position: lease.reader.position(), may_read: lease.may_read })
     }
 
-    pub fn publish_size(&self) {
+    /// Runs a change that comes after the queued writes, and may make the file longer.
+    pub fn change<T>(&self, change: impl FnOnce() -> T) -> T {
+        self.apply(&mut self.state.lock(), Cause::Space);
+        let outcome = change();
         self.publish_size_to(&self.state.lock());
-    }
-
-    /// Runs a write from the kernel at the true end of the file. The lease ends, or its appends
-    /// could land between the requests of one long write.
-    pub fn append<T>(&self, write: impl FnOnce(u64) -> T) -> T {
-        let mut state = self.state.lock();
-        self.end(&mut state, Cause::KernelAppend, |lease| lease.may_extend);
-        let outcome = write(self.file.len());
-        self.publish_size_to(&state);
-        drop(state);
-        self.has_grown.store(true, SeqCst);
-        self.announce_size();
         outcome
     }
 
-    pub fn note_mapping(&self) {
-        self.state.lock().is_mapped = true;
-        self.revoke(Cause::PageCache);
+    /// Runs an append from the kernel at the true end of the file. The lease ends, or its appends
+    /// could land between the requests of one long write.
+    pub fn append<T>(&self, offset: u64, write: impl FnOnce(u64) -> T) -> T {
+        let mut state = self.state.lock();
+        self.end(&mut state, Cause::KernelAppend, |lease| lease.may_extend);
+        // The kernel makes one append at a time, so once an offset is right the later ones are too.
+        state.may_have_hidden_size &= offset != self.file.len();
+        let outcome = write(if state.may_have_hidden_size { self.file.len() } else { offset });
+        self.has_grown.fetch_or(state.may_have_hidden_size, SeqCst);
+        self.publish_size_to(&state);
+        outcome
+    }
+
+    /// Revokes, and grants nothing more.
+    pub fn bar(&self, cause: Cause) {
+        self.state.lock().bar = Some(cause);
+        self.revoke(cause);
         self.announce_size();
+        // The next write may look like an append, and must stay where it is.
+        self.state.lock().may_have_hidden_size &= cause != Cause::KernelAppend;
     }
 
     pub fn revoke(&self, cause: Cause) {
@@ -211,19 +210,20 @@ impl LeasedFile {
 
     /// Drains the queues, and drops the leases that have ended, which is put down to `cause`.
     fn apply(&self, state: &mut State, cause: Cause) {
-        let State { leases, lost, .. } = state;
-        if leases.is_empty() {
+        if state.leases.is_empty() {
             return;
         }
         let (size_before, mut writes, mut written_bytes) = (self.file.len(), 0, 0);
-        drain(leases, clock_ns, |write, bytes| {
+        let mut has_failed = false;
+        drain(&mut state.leases, clock_ns, |write, bytes| {
             (writes, written_bytes) = (writes + 1, written_bytes + bytes.len() as u64);
             // Nothing else appends while the state is locked.
             let offset = write.offset.unwrap_or_else(|| self.file.len());
             match self.file.write_escrowed(bytes, offset, write.time_ns) {
                 Ok(has_space) => has_space,
                 Err(error) => {
-                    lost.get_or_insert_with(|| {
+                    has_failed = true;
+                    self.context.lost.entry(self.file.id()).or_insert_with(|| {
                         tracing::error!("a queued write to inode {}: {error}", self.file.id().0);
                         error
                     });
@@ -235,9 +235,12 @@ impl LeasedFile {
         if writes > 0 {
             counts.writes.fetch_add(writes, Relaxed);
             counts.written_bytes.fetch_add(written_bytes, Relaxed);
-            self.has_grown.fetch_or(self.file.len() > size_before, SeqCst);
+            if self.file.len() > size_before {
+                self.has_grown.store(true, SeqCst);
+                self.publish_size_to(state);
+            }
         }
-        let (count_before, has_failed) = (state.leases.len(), state.lost.is_some());
+        let count_before = state.leases.len();
         for ended in state.leases.extract_if(.., |lease| lease.reader.is_revoked()) {
             let cause = if has_failed { Cause::Failure } else { cause };
             counts.note_end(if ended.reader.is_malformed() { Cause::Malformed } else { cause });
@@ -267,7 +270,7 @@ impl LeasedFile {
     fn tell_kernel(
         &self,
         tell: impl FnOnce(&Kernel, InodeId) -> std::io::Result<()>,
-    ) -> std::result::Result<(), Cause> {
+    ) -> Result<(), Cause> {
         let kernel = self.context.kernel.get().ok_or(Cause::Closed)?;
         tell(kernel, self.file.id()).map_err(|_| Cause::Closed)
     }

@@ -32,8 +32,9 @@ use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
 use fuser::Notifier;
+use rustix::thread::CpuSet;
 use wsb_client::handshake::{Offer, Token};
-use wsb_core::{InodeId, Inodes, Result, Volume};
+use wsb_core::{Error, InodeId, Inodes, Result, Volume};
 
 use self::file::{LeasedFile, Ticket};
 use self::kernel::Kernel;
@@ -55,8 +56,18 @@ struct Context {
     inodes: Inodes,
     kernel: OnceLock<Kernel>,
     keeps_access_times: bool,
+    /// Those that the daemon may use.
+    cores: Option<CpuSet>,
     counts: Counts,
     is_closed: AtomicBool,
+    /// Each file's first failure of a write that had already returned.
+    lost: DashMap<InodeId, Error>,
+}
+
+impl Context {
+    fn check_nothing_lost(&self, id: InodeId) -> Result<()> {
+        self.lost.get(&id).map_or(Ok(()), |error| Err(error.clone()))
+    }
 }
 
 /// All queues and leases of a mount.
@@ -74,8 +85,10 @@ impl Leases {
             inodes: volume.inodes().clone(),
             kernel: OnceLock::new(),
             keeps_access_times,
+            cores: rustix::thread::sched_getaffinity(None).ok(),
             counts: Counts::default(),
             is_closed: false.into(),
+            lost: DashMap::new(),
         });
         let queues = Queues::new(Arc::clone(&context), volume.stats().memory_limit_bytes);
         Self { files: DashMap::new(), queues, context }
@@ -96,14 +109,15 @@ impl Leases {
     ) -> Option<Offer> {
         let offer = || {
             let file = self.find_or_add(id).map_err(|_| Cause::Failure)?;
-            self.queues.offer(spare, Ticket::issue(&file, may_read, handles)?)
+            let offer = self.queues.offer(spare, Ticket::issue(&file, may_read, handles)?)?;
+            Ok(Offer { inode: id.0, ..offer })
         };
         offer().inspect_err(|cause| self.context.counts.note_refusal(*cause)).ok()
     }
 
-    /// A client is about to map the file, which then gets no lease until it is closed.
-    pub fn will_map(&self, id: InodeId) -> Result<()> {
-        self.find_or_add(id).map(|file| file.note_mapping())
+    /// Ends the file's leases, and grants none until it is closed.
+    pub fn bar(&self, id: InodeId, cause: Cause) -> Result<()> {
+        self.find_or_add(id).map(|file| file.bar(cause))
     }
 
     /// Applies the file's queued writes. Returns whether more may follow, in which case the kernel
@@ -114,10 +128,13 @@ impl Leases {
 
     /// Settles, and fails if a queued write of the file ever has.
     pub fn settle_for_sync(&self, id: InodeId) -> Result<()> {
-        self.find(id).map_or(Ok(()), |file| {
-            file.settle();
-            file.check_nothing_lost()
-        })
+        self.settle(id);
+        self.context.check_nothing_lost(id)
+    }
+
+    /// Fails if any queued write has.
+    pub fn check_nothing_lost(&self) -> Result<()> {
+        self.context.lost.iter().next().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// Settles every file. Returns the space that is set aside for later writes.
@@ -135,16 +152,15 @@ impl Leases {
         self.files.contains_key(&id)
     }
 
-    /// Runs a change that may make the file longer.
+    /// Runs a change that may make the file longer. It tells the kernel nothing.
     pub fn change<T>(&self, id: InodeId, change: impl FnOnce() -> T) -> T {
-        let Some(file) = self.find(id) else { return change() };
-        file.settle();
-        let outcome = change();
-        file.publish_size();
-        outcome
+        match self.find(id) {
+            Some(file) => file.change(change),
+            None => change(),
+        }
     }
 
-    /// Runs a write from the kernel, at the offset that it should have.
+    /// The same for a write from the kernel, which is given the offset that it should have.
     pub fn write<T>(
         &self,
         id: InodeId,
@@ -152,10 +168,15 @@ impl Leases {
         appends: bool,
         write: impl FnOnce(u64) -> T,
     ) -> T {
-        match appends.then(|| self.find(id)).flatten().filter(|file| file.may_have_hidden_size()) {
-            Some(file) => file.append(write),
+        match appends.then(|| self.find(id)).flatten() {
+            Some(file) => file.append(offset, write),
             None => self.change(id, || write(offset)),
         }
+    }
+
+    /// Call this with no lock held that write-back needs.
+    pub fn announce_size(&self, id: InodeId) {
+        self.find(id).inspect(|file| file.announce_size());
     }
 
     /// Runs a change that no lease may outlast, not even one that was granted meanwhile.
@@ -183,13 +204,12 @@ impl Leases {
         self.revoke(id, if is_direct { Cause::SecondHandle } else { Cause::PageCache });
     }
 
-    /// Call this once a handle is no longer counted. Handles cannot be told apart, so all leases end.
-    pub fn released(&self, id: InodeId, handles: impl FnOnce() -> Handles) {
-        if let Some(file) = self.find(id) {
-            file.revoke(Cause::Closed);
-            file.announce_size();
-            self.files.remove_if(&id, |_, _| handles().count == 0);
-        }
+    /// Runs `uncount`, which takes away a handle. Handles cannot be told apart, so all leases end.
+    pub fn release(&self, id: InodeId, uncount: impl FnOnce(), handles: impl FnOnce() -> Handles) {
+        // First, since whoever finds no handle left forgets the file.
+        self.revoke(id, Cause::Closed);
+        uncount();
+        self.files.remove_if(&id, |_, _| handles().count == 0);
     }
 
     /// Applies what is queued and lets go of the files, before the volume closes.

@@ -13,7 +13,7 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
     SocketFlags, SocketType,
 };
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::sched_setaffinity;
 use wsb_client::handshake::{Offer, Token, socket_name};
 use wsb_client::queue::QUEUE_BYTES;
 
@@ -40,8 +40,6 @@ pub struct Queues {
     entries: Arc<Entries>,
     servers: Mutex<Vec<JoinHandle<()>>>,
     count_max: u64,
-    /// The daemon's cores. The thread that starts one of ours may be pinned to one of them.
-    cores: Option<CpuSet>,
     /// An offer without its token and time, once the socket listens.
     address: OnceLock<Option<Offer>>,
     context: Arc<Context>,
@@ -53,7 +51,6 @@ impl Queues {
             entries: Arc::default(),
             servers: Mutex::default(),
             count_max: (memory_limit_bytes / MEMORY_SHARE / QUEUE_BYTES as u64).min(QUEUES_MAX),
-            cores: sched_getaffinity(None).ok(),
             address: OnceLock::new(),
             context,
         }
@@ -112,8 +109,9 @@ impl Queues {
         name: &str,
         work: impl FnOnce() + Send + 'static,
     ) -> std::io::Result<JoinHandle<()>> {
-        let cores = self.cores;
+        let cores = self.context.cores;
         std::thread::Builder::new().name(name.into()).spawn(move || {
+            // The thread that starts this one may be pinned.
             _ = cores.map(|cores| sched_setaffinity(None, &cores));
             work();
         })

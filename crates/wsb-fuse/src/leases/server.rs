@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::thread::futex;
+use rustix::thread::{CpuSet, futex, sched_setaffinity};
 use wsb_client::queue::{Call, Queue};
 
 use super::file::{LeasedFile, Standing};
@@ -17,8 +17,8 @@ use super::{Cause, Context};
 
 /// After the doorbell the thread polls for this long, which saves a busy client the wake-ups.
 const POLL_TIME: Duration = Duration::from_micros(60);
-/// The longest that a write stays in a queue.
-const APPLY_WITHIN: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// The longest that a write stays in a queue, and then that the kernel is not told of its size.
+const TICK: Duration = Duration::from_millis(10);
 /// A queue that is unused for this long is reclaimed.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 const NO_LEASE: i64 = -(libc::ESTALE as i64);
@@ -34,11 +34,13 @@ pub struct Server<'a> {
     context: &'a Context,
     /// Weak, so that closing the file lets go of it at once.
     leased: Weak<LeasedFile>,
+    announced_at: Instant,
 }
 
 impl<'a> Server<'a> {
     pub(super) fn new(entry: &'a Entry, context: &'a Context) -> Self {
-        Self { entry, queue: entry.memory.queue(), context, leased: Weak::new() }
+        let queue = entry.memory.queue();
+        Self { entry, queue, context, leased: Weak::new(), announced_at: Instant::now() }
     }
 
     pub fn serve_until_idle(mut self) {
@@ -50,11 +52,8 @@ impl<'a> Server<'a> {
             if let Some(call) = self.queue.question() {
                 let answer = self.answer(call);
                 self.queue.reply(answer).into_iter().for_each(wake);
-            } else if let Some((file, lease)) = self.apply() {
+            } else if let Some((_, lease)) = self.apply() {
                 was_used |= std::mem::replace(&mut position, lease.position) != lease.position;
-                if !was_rung {
-                    file.settle();
-                }
             }
             if self.context.is_closed.load(SeqCst) {
                 return self.give_up_lease(Cause::Closed);
@@ -66,7 +65,12 @@ impl<'a> Server<'a> {
             if !(was_rung && self.poll(rings, used_at)) {
                 let doorbell = self.queue.doorbell();
                 doorbell.has_sleeper.store(1, SeqCst);
-                _ = futex::wait(&doorbell.rings, futex::Flags::empty(), rings, Some(&APPLY_WITHIN));
+                _ = futex::wait(
+                    &doorbell.rings,
+                    futex::Flags::empty(),
+                    rings,
+                    TICK.try_into().ok().as_ref(),
+                );
                 doorbell.has_sleeper.store(0, SeqCst);
             }
         }
@@ -76,12 +80,25 @@ impl<'a> Server<'a> {
     fn poll(&self, rings: u32, since: Instant) -> bool {
         let has_rung = || self.queue.doorbell().rings.load(Relaxed) != rings;
         if POLLERS.fetch_add(1, Relaxed) < *POLLERS_MAX {
+            self.step_aside();
             while !has_rung() && since.elapsed() < POLL_TIME {
                 std::thread::yield_now();
             }
         }
         POLLERS.fetch_sub(1, Relaxed);
         has_rung()
+    }
+
+    /// The kernel likes to wake this thread on its client's core, where the two would take turns.
+    fn step_aside(&self) {
+        let core = rustix::thread::sched_getcpu();
+        if core == self.queue.doorbell().core.load(Relaxed) as usize
+            && let Some(cores) = self.context.cores.filter(|_| core < CpuSet::MAX_CPU)
+        {
+            let mut others = cores;
+            others.unset(core);
+            _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &cores));
+        }
     }
 
     /// Applies the file's queues, and returns the lease if it still stands.
@@ -92,6 +109,10 @@ impl<'a> Server<'a> {
             file.announce_size();
             return None;
         };
+        if self.announced_at.elapsed() >= TICK {
+            self.announced_at = Instant::now();
+            file.announce_size();
+        }
         self.leased = Arc::downgrade(&file);
         Some((file, lease))
     }
@@ -112,7 +133,8 @@ impl<'a> Server<'a> {
             Some(Call::Begin) => self.begin().map(|()| Ok(0)),
             Some(Call::Sync) => self.apply().map(|(file, _)| {
                 counts.syncs.fetch_add(1, Relaxed);
-                file.check_nothing_lost().and_then(|()| file.file().sync_all()).map(|()| 0)
+                self.context.check_nothing_lost(file.file().id())?;
+                file.file().sync_all().map(|()| 0)
             }),
             Some(Call::Read { offset, length }) => {
                 self.apply().filter(|(_, lease)| lease.may_read).map(|(file, _)| {

@@ -18,7 +18,7 @@ pub enum Cause {
     PageCache,
     /// The lease could extend the file, which now has a second handle or lease.
     SecondHandle,
-    /// The lease could extend the file, and an append came through the kernel.
+    /// An append came through the kernel, or a write had `RWF_APPEND` or `RWF_NOAPPEND`.
     KernelAppend,
     /// The file was truncated, or its mode, owner, times or extended attributes changed.
     Attributes,

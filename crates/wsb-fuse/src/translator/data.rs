@@ -108,7 +108,9 @@ impl Translator {
         let write = || self.with_space(|| self.leases.write(at.id, at.offset, appends, write_at));
         let write = || self.latencies.write.time(write);
         let written_bytes = if self.features().direct_handles {
-            let written_bytes = open.unseen_writes.write_direct(at.offset, write)?;
+            let written_bytes = open.unseen_writes.write_direct(at.offset, write);
+            self.leases.announce_size(at.id);
+            let written_bytes = written_bytes?;
             // On this path the kernel sends no fsync.
             if flags.0 & libc::O_DSYNC != 0 {
                 self.sync_file(at.id, flags.0 & libc::O_SYNC != libc::O_SYNC)?;

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use fuser::{FileHandle, FopenFlags, OpenFlags};
-use wsb_client::handshake::{LEASE, Token, WILL_MAP};
+use wsb_client::handshake::{LEASE, Token, WILL_MAP, WILL_OVERRIDE_APPEND};
 use wsb_core::{InodeId, Metadata};
 
 use super::{Refusal, Result, Translator};
+use crate::leases::Cause;
 
 /// Every change passes through this kernel, so it may keep names and attributes for long.
 pub const CACHE_TIME: Duration = Duration::from_secs(24 * 60 * 60);
@@ -38,21 +39,26 @@ impl Translator {
         command: u32,
         input: &[u8],
     ) -> Result<Vec<u8>> {
+        let bar = |cause| Ok(self.leases.bar(id, cause).map(|()| Vec::new())?);
         match (command, input.first_chunk()) {
             _ if matches!(handle, CACHED | DIRECT_WITHOUT_ACCESS) => Err(Refusal(libc::ENOTTY)),
             (LEASE, Some(spare)) => {
                 let (spare, may_read) = (Token::from_ne_bytes(*spare), handle == DIRECT_READ_WRITE);
                 let offer = self.leases.offer(id, may_read, spare, || self.open_files.handles(id));
-                Ok(offer.ok_or(Refusal(libc::EBUSY))?.to_bytes().into())
+                let offer = offer.ok_or(Refusal(libc::EBUSY))?;
+                // An append that began before the file was known would not see queued ones.
+                self.open_files.get(id)?.unseen_writes.wait_for_writes();
+                Ok(offer.to_bytes().into())
             }
-            (WILL_MAP, _) => Ok(self.leases.will_map(id).map(|()| Vec::new())?),
+            (WILL_MAP, _) => bar(Cause::PageCache),
+            (WILL_OVERRIDE_APPEND, _) => bar(Cause::KernelAppend),
             _ => Err(Refusal(libc::ENOTTY)),
         }
     }
 
     pub(super) fn release(&self, id: InodeId, handle: FileHandle, flags: OpenFlags) {
-        self.open_files.remove(id, flags, handle != CACHED);
-        self.leases.released(id, || self.open_files.handles(id));
+        let uncount = || self.open_files.remove(id, flags, handle != CACHED);
+        self.leases.release(id, uncount, || self.open_files.handles(id));
     }
 
     pub(super) fn attributes(&self, id: InodeId) -> Result<Described> {

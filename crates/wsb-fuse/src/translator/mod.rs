@@ -110,7 +110,7 @@ impl Translator {
             // The kernel sends no last releases and forgets when it unmounts.
             self.open_files.clear();
             self.nameless.clear();
-            self.volume.close()
+            self.volume.close().and(self.leases.check_nothing_lost())
         };
         self.closed.get_or_init(close).clone()
     }
@@ -153,7 +153,7 @@ impl Translator {
     fn sync_volume(&self) -> Result<()> {
         self.nameless.wait_for_deletions();
         self.leases.settle_all();
-        Ok(self.volume.sync()?)
+        Ok(self.volume.sync().and(self.leases.check_nothing_lost())?)
     }
 
     /// Runs an operation that needs space. `unlink` returns before its file is deleted, so a

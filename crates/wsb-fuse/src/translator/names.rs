@@ -1,6 +1,7 @@
 //! Operations on names and directories.
 
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use fuser::{FopenFlags, OpenFlags};
 use wsb_core::{DirEntry, FileType, InodeId, Metadata, NewNode, Pin, RenameMode};
@@ -72,7 +73,8 @@ impl Translator {
     pub(super) fn link(&self, id: InodeId, directory: InodeId, name: &OsStr) -> Result<Described> {
         let metadata = self.with_space(|| self.volume.inodes().link(id, directory, name))?;
         self.nameless.release(id);
-        self.refreshed(metadata)
+        // The kernel takes these attributes even if a lease has begun meanwhile.
+        Ok((self.refreshed(metadata)?.0, Duration::ZERO))
     }
 
     /// Runs an unlink, rmdir or rename, and keeps the inode whose last name it takes.

@@ -45,6 +45,11 @@ impl UnseenWrites {
         Ok(written_bytes)
     }
 
+    /// Waits for the direct writes that are under way.
+    pub fn wait_for_writes(&self) {
+        drop(self.order.write());
+    }
+
     /// Call this before reading `range` for the page cache.
     pub fn begin_fill(&self, range: Range<u64>) {
         let page_bytes = rustix::param::page_size() as u64;

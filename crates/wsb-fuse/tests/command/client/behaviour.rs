@@ -212,6 +212,51 @@ fn appends_from_several_processes_and_threads_are_whole() {
     });
 }
 
+#[test]
+fn flags_that_override_append_put_bytes_where_they_say() {
+    under_client(|| {
+        let cases = [("mnt/0", libc::O_APPEND, 0x20, "abXdef"), ("mnt/1", 0, 0x10, "abcdefX")];
+        for (path, open_flags, flags, expected) in cases {
+            let mut file = leased(path, open_flags);
+            file.write_all(b"abcdef").unwrap();
+            let vector = libc::iovec { iov_base: c"X".as_ptr().cast_mut().cast(), iov_len: 1 };
+            // SAFETY: the vector is valid.
+            assert_eq!(unsafe { libc::pwritev2(file.as_raw_fd(), &vector, 1, 2, flags) }, 1);
+            assert_eq!(fs::read_to_string(path).unwrap(), expected);
+        }
+    });
+}
+
+#[test]
+fn an_asynchronous_read_sees_a_write_past_the_old_end() {
+    under_client(|| {
+        let (mut context, mut bytes, mut event) = (0_u64, [0_u8; 4], [0_u64; 4]);
+        // SAFETY: the kernel fills in the number.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_io_setup, 1, &raw mut context) }, 0);
+        let file = leased("mnt/f", 0);
+        file.write_all_at(b"late", 100).unwrap();
+        // A `struct iocb` for a read.
+        let request = [0, 0, (file.as_raw_fd() as u64) << 32, &raw mut bytes as u64, 4, 100, 0, 0];
+        let (requests, one) = ([&raw const request], 1_usize);
+        // SAFETY: everything outlives the request, for which the second call waits.
+        unsafe {
+            libc::syscall(libc::SYS_io_submit, context, one, &raw const requests);
+            libc::syscall(libc::SYS_io_getevents, context, one, one, &raw mut event, null::<u8>());
+        }
+        assert_eq!((event[2], &bytes), (4, b"late"));
+    });
+}
+
+#[test]
+fn a_synchronous_mount_queues_nothing() {
+    under_client(|| {
+        shell("$WSB umount mnt; $WSB mount -o sync a.img mnt");
+        let mut file = open_with("mnt/f", 0);
+        (0..100).for_each(|_| file.write_all(b"durable").unwrap());
+        assert!(queued_writes() == 0 && status("/log_commits") >= 100);
+    });
+}
+
 static TARGET: AtomicI32 = AtomicI32::new(-1);
 static WRITTEN: AtomicI32 = AtomicI32::new(0);
 

@@ -2,11 +2,13 @@
 
 use std::ffi::c_void;
 use std::fs::{self, File};
-use std::io::{IoSlice, IoSliceMut, Seek, Write};
+use std::io::{IoSlice, IoSliceMut, Read, Seek, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
@@ -100,6 +102,67 @@ fn a_reused_number_never_reaches_the_old_file() {
                 assert_text(&old, "old");
             }
         }
+    });
+}
+
+#[test]
+fn a_signal_handler_may_rotate_the_file_in_the_middle_of_a_write() {
+    static NUMBERS: [AtomicI32; 2] = [const { AtomicI32::new(0) }; 2];
+    extern "C" fn rotate() {
+        // SAFETY: both descriptors are open.
+        unsafe { libc::dup2(NUMBERS[0].swap(-1, SeqCst), NUMBERS[1].load(SeqCst)) };
+    }
+    under_client(|| {
+        for round in 0..60 {
+            let paths = ["old", "new"].map(|age| format!("mnt/{age}-{round}"));
+            let (mut file, new) = (leased(&paths[0], 0), open_with(&paths[1], 0));
+            let _keeps_lease = file.try_clone().unwrap();
+            NUMBERS[0].store(new.as_raw_fd(), SeqCst);
+            NUMBERS[1].store(file.as_raw_fd(), SeqCst);
+            // SAFETY: the handler is safe anywhere, and this thread outlives the other.
+            let this = unsafe {
+                libc::signal(libc::SIGUSR1, rotate as *const () as usize);
+                libc::pthread_self()
+            };
+            let mut count = 0_u32;
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    std::thread::sleep(std::time::Duration::from_micros(200));
+                    // SAFETY: as above.
+                    unsafe { libc::pthread_kill(this, libc::SIGUSR1) };
+                });
+                while NUMBERS[0].load(SeqCst) != -1 {
+                    file.write_all(&count.to_le_bytes()).unwrap();
+                    count += 1;
+                }
+            });
+            let found = paths.map(|path| fs::read(path).unwrap()).concat();
+            assert!(found.into_iter().eq((0..count).flat_map(u32::to_le_bytes)), "round {round}");
+        }
+    });
+}
+
+#[test]
+fn threads_that_share_an_offset_read_each_record_once() {
+    under_client(|| {
+        fs::write("mnt/f", (0..6000_u32).flat_map(u32::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        let file = leased("mnt/f", 0);
+        let read_all = || {
+            let (mut found, mut bytes) = (Vec::new(), [0; 4]);
+            while (&file).read(&mut bytes).unwrap() == 4 {
+                found.push(u32::from_le_bytes(bytes));
+                if found.len() % 200 == 0 {
+                    // Revokes the lease under the other thread.
+                    file.set_len(24_000).unwrap();
+                }
+            }
+            found
+        };
+        let mut found = std::thread::scope(|scope| {
+            [scope.spawn(read_all), scope.spawn(read_all)].map(|it| it.join().unwrap()).concat()
+        });
+        found.sort();
+        assert!(found.into_iter().eq(0..6000) && status("/client/reads") > 0);
     });
 }
 
