@@ -4,12 +4,12 @@
 //! commands     one file per verb
 //! daemon       the life of a mount: detaching, signals, shutdown
 //! translator   FUSE requests to calls of wsb-core
-//! crew         which threads wait for requests, and on which cores
 //! control      how commands talk to a running daemon
 //! leases       the queues of preload clients
 //! latency      how long requests take
 //! findings     the report of a check or a scrub
 //! mounting     attaching, finding and removing mounts; mount options
+//! crew         which threads wait for requests, and on which cores
 //! kernel, log  what this kernel can do; where messages go
 //! ```
 
