@@ -109,8 +109,10 @@ impl<'a> Verifier<'a> {
             }
             store.devices.read([(stored.address, &mut *bytes)]).map(|()| !stored.matches(bytes))
         });
-        let damage = || stored.damage(&store.devices, page, block);
-        self.note(Some(inode), is_damaged.and_then(|is| if is { Err(damage()) } else { Ok(()) }));
+        if !matches!(is_damaged, Ok(false)) {
+            self.note(Some(inode), Err(stored.damage(&store.devices, page, block)));
+        }
+        self.note(None, is_damaged.map(drop));
     }
 
     /// The bytes of file data that are done, and their total.

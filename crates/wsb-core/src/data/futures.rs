@@ -56,7 +56,7 @@ pub(super) struct AwaitedFetches {
     watches: [Arc<Watch>; LANES],
     /// The fetches that each lane has no room for yet. They hold no frames. Locked after the lane.
     backlogs: [Mutex<VecDeque<Awaited>>; LANES],
-    lane_bytes_max: usize,
+    bytes_max: usize,
     /// Without io_uring, pooled threads fetch.
     fetching_threads: Semaphore,
 }
@@ -68,7 +68,7 @@ impl AwaitedFetches {
             lanes: Lanes::new(),
             watches: Default::default(),
             backlogs: Default::default(),
-            lane_bytes_max: bytes_max / LANES,
+            bytes_max,
             fetching_threads: Semaphore::new((bytes_max / PAGE_BYTES).max(1)),
         }
     }
@@ -262,22 +262,28 @@ impl Engine {
         lane.turn(wait, |awaited, _| {
             self.finish_early_fetch(&awaited.inode, *awaited.fetch, |_| {})
         });
-        if self.admit_fetches(lane) {
-            lane.submit();
-        }
+        self.admit_fetches(lane);
+        lane.submit();
     }
 
-    /// Queues what the lane has room for of its backlog. Returns whether there was any.
-    fn admit_fetches(&self, lane: &mut Lane<'_, Awaited>) -> bool {
-        let (mut backlog, bytes_before) = (self.awaited.backlogs[lane.number].lock(), lane.bytes());
-        while lane.bytes() < self.awaited.lane_bytes_max
+    /// Queues what the lane has room for of its backlog.
+    fn admit_fetches(&self, lane: &mut Lane<'_, Awaited>) {
+        let mut backlog = self.awaited.backlogs[lane.number].lock();
+        if backlog.len() == backlog.capacity() {
+            // Before it grows, as callers may give up and retry for as long as a device stalls.
+            backlog.retain(|awaited| !awaited.done.is_canceled());
+            let len = backlog.len();
+            backlog.reserve(len);
+        }
+        // Callers take the first idle lane, so each has half the room of the one before.
+        let bytes_max = self.awaited.bytes_max >> (lane.number + 1);
+        while lane.bytes() < bytes_max
             && let Some(awaited) = backlog.pop_front()
         {
             if !awaited.done.is_canceled() {
                 lane.queue(&self.store.devices).push_read(awaited);
             }
         }
-        lane.bytes() > bytes_before
     }
 }
 
