@@ -99,6 +99,24 @@ fn a_full_fast_device_overflows_and_is_drained_by_a_later_mount() {
 }
 
 #[test]
+fn files_that_pass_through_the_fast_device_leave_nothing_in_the_catalog() {
+    let simulator = formatted_with_fast(&[64 * MIB; 2], 0);
+    let volume = open_stepped(&simulator, MEMORY);
+    let empty = volume.space();
+    // Files share a hint with 63 neighbours, so only one in 64 needs data.
+    for number in 0..64 * 400 {
+        volume.write("spool", pattern(number, 2 * BLOCK * u64::from(number % 64 == 0))).unwrap();
+        if number % 64 == 0 {
+            volume.sync().unwrap();
+        }
+        volume.remove_file("spool").unwrap();
+    }
+    migrate_fully(&volume);
+    volume.wait_idle().unwrap();
+    assert_eq!(volume.space(), empty);
+}
+
+#[test]
 fn the_fast_device_counts_as_space() {
     let simulator = formatted_with_fast(&[SMALL_DEVICE; 2], 0);
     let volume = open_stepped(&simulator, MEMORY);
@@ -211,7 +229,7 @@ fn a_device_that_fails_or_is_refused_leaves_the_volume_as_it_was() {
     assert!(refusal(2).starts_with("simulated-2"));
     assert_eq!(volume.space(), before);
 
-    volume.write("file", b"kept").and_then(|()| volume.wait_idle()).unwrap();
+    volume.write("file", b"kept").and_then(|()| volume.sync()).unwrap();
     let rebooted = || simulator.snapshot().cut_power(0).start(0);
     let complaint = |chosen: &[usize]| open_with(&rebooted(), chosen).err().unwrap().to_string();
     assert!(complaint(&[0, 2]).contains("adding it was interrupted"));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use wsb_core::Step::*;
 use wsb_core::simulator::Simulator;
-use wsb_core::{OpenOptions, Stats, Volume};
+use wsb_core::{OpenOptions, Options, Stats, Volume};
 
 use crate::harness::explore::Explorer;
 use crate::harness::workload::Operation::{self, *};
@@ -124,6 +124,24 @@ fn emptying_slots_gives_a_stream_whole_ones() {
 }
 
 #[test]
+fn a_pass_whose_gain_a_writer_took_is_followed_by_another() {
+    let volume = open_stepped(&formatted(&[64 * MIB], 0), MEMORY);
+    let count = volume.space().available_bytes * 9 / 10 / (4 * BLOCK);
+    let content = pattern(0, 4 * BLOCK);
+    (0..count).for_each(|number| volume.write(number.to_string(), &content).unwrap());
+    volume.sync().unwrap();
+    let remove = |number: u64| volume.remove_file(number.to_string()).unwrap();
+    // The first pass is chosen while only a few slots are worth emptying.
+    (0..count / 8).step_by(2).for_each(remove);
+    volume.wait_idle().unwrap();
+    [Urge, Migrate].into_iter().for_each(|step| volume.step(step).unwrap());
+    (count / 8..count).filter(|number| number % 2 == 0).for_each(remove);
+    volume.write("taker", vec![0; 6 * MIB as usize]).and_then(|()| volume.wait_idle()).unwrap();
+    migrate_fully(&volume);
+    assert!(volume.stats().migrated_bytes > 5 * MIB);
+}
+
+#[test]
 fn a_damaged_block_stays_damaged_and_does_not_keep_migration_going() {
     let simulator = formatted(&[64 * MIB], 0);
     let volume = open_stepped(&simulator, MEMORY);
@@ -208,4 +226,19 @@ fn a_discard_spares_the_older_superblock() {
     let snapshot = simulator.snapshot();
     let root = |block: u64| snapshot.contents(0).block(block)[160..200].to_vec();
     assert_eq!(root(0), root(1));
+}
+
+#[test]
+fn discards_skip_what_is_in_use_again_and_can_be_turned_off() {
+    for discard in [true, false] {
+        let options = Options { discard, ..with_memory(MEMORY) };
+        let volume = Volume::open_stepped(formatted(&[64 * MIB], 0).devices(), &options).unwrap();
+        volume.write("gone", pattern(0, 8 * MIB)).and_then(|()| volume.sync()).unwrap();
+        volume.remove_file("gone").and_then(|()| volume.wait_idle()).unwrap();
+        volume.write("kept", pattern(1, 6 * MIB)).and_then(|()| volume.sync()).unwrap();
+        (0..2).for_each(|_| volume.step(Discard).unwrap());
+        let discarded = total(&volume.stats(), |device| device.discarded_bytes);
+        assert_eq!(discarded, if discard { 2 * MIB } else { 0 });
+        assert!(volume.read("kept").unwrap() == pattern(1, 6 * MIB));
+    }
 }

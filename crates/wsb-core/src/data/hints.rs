@@ -4,13 +4,13 @@
 //! it has swept the region. A hint that is lost or needless costs only speed.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use foldhash::HashSet;
 
 use super::Engine;
-use super::page_map::{PAGES_MAX, PageMap};
+use super::page_map::{PAGES_MAX, PageMap, page_keys};
 use super::plan::is_worth_merging;
 use crate::error::Result;
 use crate::store::{Key, Kind, Transaction};
@@ -25,6 +25,9 @@ const REASON_SHIFT: u32 = 52;
 const SCATTERED_BREAKS: usize = 8;
 /// Beyond this, hints are forgotten and logged again, which does no harm.
 const REMEMBERED_MAX: usize = 4096;
+/// Each new hint for the fast device pays for checking this many, so that dead ones stay a minority.
+const CHECKS_PER_HINT: usize = 4;
+const CHECKS_PER_STEP: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Reason {
@@ -73,6 +76,7 @@ pub(super) struct Hints {
     swept: Mutex<Option<Hint>>,
     /// For each reason: the catalog is known to have no such hint.
     is_exhausted: [AtomicBool; 3],
+    checks_due: AtomicUsize,
 }
 
 /// Whether a page is in many runs, or will be once its patches are merged.
@@ -111,6 +115,9 @@ impl Engine {
                 transaction.put(hint.key(), []);
                 self.store.append(transaction)?;
                 self.hints.is_exhausted[hint.reason as usize].store(false, SeqCst);
+                if hint.reason == Reason::OnFastDevice {
+                    self.hints.checks_due.fetch_add(CHECKS_PER_HINT, SeqCst);
+                }
             }
         }
         Ok(())
@@ -141,6 +148,24 @@ impl Engine {
         logged.remove(&hint);
         *self.hints.swept.lock() = Some(hint);
         Some(hint)
+    }
+
+    /// Removes hints for the fast device whose pages are gone, since that device may never fill
+    /// and be swept. It goes on after `previous`, and returns whether it checked any.
+    pub(super) fn prune_hints(&self, previous: &mut Option<Hint>) -> Result<bool> {
+        let due = &self.hints.checks_due;
+        let count = due.load(SeqCst).min(CHECKS_PER_STEP);
+        due.fetch_sub(count, SeqCst);
+        for _ in 0..count {
+            let Some(hint) = self.begin_hint(Reason::OnFastDevice, *previous) else { break };
+            let has_pages =
+                |inode| self.store.catalog.scan(page_keys(inode, hint.pages())).next().is_some();
+            if !hint.inodes().any(has_pages) {
+                self.end_hint(hint)?;
+            }
+            *previous = Some(hint);
+        }
+        Ok(count > 0)
     }
 
     /// Removes a hint whose region has been swept, unless it was added again meanwhile.

@@ -161,7 +161,9 @@ impl Engine {
     }
 
     fn in_flight_bytes_max(&self) -> usize {
-        (self.lanes.depth_bytes(WRITE_DEPTH_BYTES) * self.store.devices.count())
+        self.store
+            .devices
+            .total_depth_bytes(self.lanes.depth_bytes(WRITE_DEPTH_BYTES))
             .min(self.limits.dirty_frames() * BLOCK_BYTES / 2)
     }
 

@@ -6,6 +6,7 @@
 //! | empty slots          | under half of the free space is in whole slots        |
 //! | rewrite pages        | hints name scattered ones, and whole slots are ample  |
 //! | merge patches        | hints name any, and the merge queue is empty          |
+//! | prune hints          | the fast device has gained some                       |
 //! | discard              | enough slots are freed, and the volume is calm        |
 //!
 //! Nothing depends on any of it. The lock on its state comes before all the engine's other locks.
@@ -18,7 +19,7 @@ use super::hints::{Hint, Reason};
 use super::sweep::{Goal, Sweep};
 use crate::error::Result;
 use crate::store::{Spare, Survey};
-use crate::units::PAGE_BLOCKS;
+use crate::units::{BLOCK_BYTES, PAGE_BLOCKS};
 
 /// How long migration rests when it has no work, and after each step while the volume is in use.
 const REST: Duration = Duration::from_millis(500);
@@ -32,6 +33,8 @@ const DRAINED_BLOCKS_MIN: u64 = 8 * PAGE_BLOCKS as u64;
 #[derive(Default)]
 pub(super) struct Migration {
     task: Option<Task>,
+    /// A pass that empties slots, while a drain goes first.
+    parked: Option<Task>,
     /// For each reason, the last region that was swept.
     swept: [Option<Hint>; 3],
     /// What is still to leave the fast device.
@@ -40,6 +43,10 @@ pub(super) struct Migration {
     drained_blocks: u64,
     /// Emptying has done what it can until the count of freed blocks gets here.
     empty_after_freed: u64,
+    /// [`Engine::emptying_score`] when this pass began.
+    score_before: u64,
+    /// The last hint that was checked for having no pages left.
+    pruned: Option<Hint>,
 }
 
 enum Task {
@@ -62,7 +69,7 @@ impl Engine {
         } else {
             let is_due =
                 calm >= DISCARD_AFTER_CALM && self.store.undiscarded_slots() >= DISCARD_SLOTS_MIN;
-            self.discards && is_due && self.store.discard_batch()?
+            is_due && self.store.discard_batch()?
         };
         if !goes_on {
             self.rest();
@@ -77,10 +84,17 @@ impl Engine {
             && let Some(left) = end.checked_duration_since(Instant::now())
         {
             self.store.fast_device_fills.wait(left);
-            if self.may_have_hints(Reason::OnFastDevice) && self.store.fast_device_excess(false) > 0
-            {
+            if self.drainable_blocks() > 0 {
                 return;
             }
+        }
+    }
+
+    /// Without hints, what fills the fast device is the catalog, which stays there.
+    fn drainable_blocks(&self) -> u64 {
+        match self.may_have_hints(Reason::OnFastDevice) {
+            true => self.store.fast_device_excess(false),
+            false => 0,
         }
     }
 
@@ -88,17 +102,19 @@ impl Engine {
     pub(super) fn migrate(&self) -> Result<bool> {
         let state = &mut *self.migration.lock();
         if state.drain_blocks == 0 {
-            state.drain_blocks = self.store.fast_device_excess(false);
+            state.drain_blocks = self.drainable_blocks();
         }
         self.drop_outdated_task(state)?;
         if state.task.is_none() {
             state.task = self.next_task(state)?;
         }
         match &mut state.task {
-            None => return Ok(false),
+            None => return self.prune_hints(&mut state.pruned),
             Some(Task::Survey(survey)) => match self.store.continue_survey(survey) {
                 Some(slots) if slots.is_empty() => self.end_emptying(state, 0)?,
-                Some(slots) => state.task = Some(Task::Sweep(Sweep::new(Goal::EmptySlots(slots)))),
+                Some(slots) => {
+                    state.task = Some(Task::Sweep(self.begin_sweep(Goal::EmptySlots(slots))));
+                }
                 None => {}
             },
             Some(Task::Sweep(sweep)) => {
@@ -132,20 +148,24 @@ impl Engine {
     pub(super) fn urge_migration(&self) {
         let state = &mut *self.migration.lock();
         state.drain_blocks = self.store.fast_device_excess(true);
-        state.task.get_or_insert_with(|| Task::Survey(self.store.begin_survey()));
+        if state.task.is_none() && state.parked.is_none() {
+            state.task = Some(self.begin_emptying(state));
+        }
     }
 
-    /// Gives up a hinted sweep that is no longer the thing to do. Its hint stays.
+    /// Sets a sweep aside that is no longer the thing to do. A hinted one is found again by its hint.
     fn drop_outdated_task(&self, state: &mut Migration) -> Result<()> {
         let Some(Task::Sweep(sweep)) = &mut state.task else { return Ok(()) };
         let is_outdated = match sweep.goal {
             Goal::Hinted(Reason::OnFastDevice, _) => state.drain_blocks == 0,
             Goal::Hinted(Reason::Scattered, _) if !self.has_slots_for_pages() => true,
-            _ => state.drain_blocks > 0 && self.may_have_hints(Reason::OnFastDevice),
+            _ => state.drain_blocks > 0,
         };
         if is_outdated {
             self.record_moves(sweep)?;
-            self.store.end_emptying();
+            if matches!(sweep.goal, Goal::EmptySlots(_)) {
+                state.parked = state.task.take();
+            }
             state.task = None;
         }
         Ok(())
@@ -155,7 +175,7 @@ impl Engine {
         let swept = state.swept;
         let hinted = |reason: Reason| {
             let hint = self.begin_hint(reason, swept[reason as usize])?;
-            Some(Task::Sweep(Sweep::new(Goal::Hinted(reason, hint))))
+            Some(Task::Sweep(self.begin_sweep(Goal::Hinted(reason, hint))))
         };
         if state.drain_blocks > 0 {
             if let Some(task) = hinted(Reason::OnFastDevice) {
@@ -164,13 +184,16 @@ impl Engine {
             // The rest is the catalog's.
             self.end_drain(state)?;
         }
+        if state.parked.is_some() {
+            return Ok(state.parked.take());
+        }
         let (spare, released_blocks) = (self.store.spare(), self.store.released_blocks());
         if lacks_whole_slots(spare, released_blocks)
             && spare.freed_blocks + released_blocks >= state.empty_after_freed
         {
             self.store.checkpoint()?;
             if lacks_whole_slots(self.store.spare(), 0) {
-                return Ok(Some(Task::Survey(self.store.begin_survey())));
+                return Ok(Some(self.begin_emptying(state)));
             }
             self.put_off_emptying(state);
         }
@@ -199,14 +222,25 @@ impl Engine {
             && !lacks_whole_slots(spare, self.store.released_blocks())
     }
 
+    /// The free blocks in whole slots, and those that writers may have taken: a pass is not to
+    /// blame for them.
+    fn emptying_score(&self) -> u64 {
+        let written_bytes = self.counters.direct_bytes.get() + self.counters.scrap_bytes.get();
+        self.store.spare().whole_blocks + written_bytes / BLOCK_BYTES as u64
+    }
+
+    fn begin_emptying(&self, state: &mut Migration) -> Task {
+        state.score_before = self.emptying_score();
+        Task::Survey(self.store.begin_survey())
+    }
+
     /// Frees the `slots` that have been emptied. Another pass may follow at once if this one paid.
     fn end_emptying(&self, state: &mut Migration, slots: u64) -> Result<()> {
         state.task = None;
-        let before = self.store.spare().whole_blocks;
         self.store.checkpoint()?;
         self.store.end_emptying();
-        let gained = self.store.spare().whole_blocks.saturating_sub(before);
-        let has_paid = gained > slots * PAGE_BLOCKS as u64 / 2;
+        let gained = self.emptying_score().saturating_sub(state.score_before);
+        let has_paid = gained > slots * PAGE_BLOCKS as u64 / 4;
         self.put_off_emptying(state);
         if has_paid && lacks_whole_slots(self.store.spare(), 0) {
             state.empty_after_freed = 0;

@@ -103,7 +103,6 @@ pub(crate) struct Engine {
     merges: MergeQueue,
     hints: Hints,
     migration: Mutex<Migration>,
-    discards: bool,
     precedence: Precedence,
     clocks: Clocks,
     /// Raised when memory is getting short, or the pool is growing.
@@ -155,13 +154,15 @@ impl Engine {
             merges: MergeQueue::default(),
             hints: Hints::default(),
             migration: Mutex::default(),
-            discards: options.discard,
             precedence: Precedence::default(),
             clocks: Clocks::default(),
             work: Signal::default(),
             stopping: false.into(),
             counters: Counters::default(),
         };
+        if !options.discard {
+            engine.store.turn_discards_off();
+        }
         if access == Access::ReadWrite {
             engine.clean_up().map_err(Error::unopenable)?;
         }

@@ -39,7 +39,7 @@ pub(super) struct Page {
     /// How many reads in sequence led there.
     pub reads_in_sequence: u8,
     /// If the page was read ahead and no reader has come yet, how far ahead its stream was.
-    pub pages_ahead: u8,
+    pub pages_ahead: u16,
     /// The lane in which it is being read ahead.
     pub read_lane: Option<u8>,
     pub streamed: Streamed,

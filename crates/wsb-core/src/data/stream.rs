@@ -58,7 +58,7 @@ pub(super) struct Stream {
 
 impl Stream {
     /// The stream once it has reached a page that was read `pages_ahead`.
-    pub fn after(self, pages_ahead: u8) -> Self {
+    pub fn after(self, pages_ahead: u16) -> Self {
         Self { pages_ahead: self.pages_ahead.max(2 * usize::from(pages_ahead)), ..self }
     }
 
@@ -113,9 +113,11 @@ impl Engine {
 
     /// The most pages that one reader has under way.
     pub(super) fn pages_ahead_max(&self) -> usize {
-        (self.read_lanes.depth_bytes(READ_DEPTH_BYTES) / PAGE_BYTES * self.store.devices.count())
+        // A stream waits for its slowest device, so each further one needs slack as well.
+        let depths = 2 * self.store.devices.count() - 1;
+        (self.read_lanes.depth_bytes(READ_DEPTH_BYTES) / PAGE_BYTES * depths)
             .min(self.limits.frames / PAGE_BLOCKS / 16)
-            .clamp(1, u8::MAX.into())
+            .clamp(1, u16::MAX.into())
     }
 
     /// Starts reading what is left of a request and, for a stream, what comes after it.
@@ -141,7 +143,7 @@ impl Engine {
         let mut lane = self.read_lanes.take_own();
         self.read_lanes.note_submission();
         let mark = |page: &mut Page| {
-            page.pages_ahead = pages_ahead as u8;
+            page.pages_ahead = pages_ahead as u16;
             if let Some(stream) = stream.filter(|_| page.cached() == 0 && page.read_lane.is_none())
             {
                 page.streamed = stream.fate_of(page);

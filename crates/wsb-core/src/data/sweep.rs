@@ -12,7 +12,7 @@ use super::page_map::{PAGES_MAX, PageMap, StoredPages, page_keys};
 use super::plan::{Policy, is_worth_merging};
 use crate::error::Result;
 use crate::store::{Key, Kind, SlotSet};
-use crate::units::{ALL_BLOCKS, BlockAddress};
+use crate::units::{ALL_BLOCKS, BlockAddress, PAGE_BLOCKS};
 
 /// A step looks at no more maps and files than this.
 const VISITS_PER_STEP: usize = 1024;
@@ -34,14 +34,6 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(goal: Goal) -> Self {
-        let (inodes, pages) = match goal {
-            Goal::Hinted(_, hint) => (hint.inodes(), hint.pages()),
-            Goal::EmptySlots(_) => (1..u64::MAX, 0..PAGES_MAX),
-        };
-        Self { goal, inodes, next_page: pages.start, pages, unrecorded: Vec::new() }
-    }
-
     pub fn is_done(&self) -> bool {
         self.inodes.is_empty()
     }
@@ -52,6 +44,15 @@ impl Sweep {
 }
 
 impl Engine {
+    pub(super) fn begin_sweep(&self, goal: Goal) -> Sweep {
+        let (inodes, pages) = match goal {
+            Goal::Hinted(_, hint) => (hint.inodes(), hint.pages()),
+            // Or the pass would follow a writer for ever.
+            Goal::EmptySlots(_) => (1..self.store.issued_inodes(), 0..PAGES_MAX),
+        };
+        Sweep { goal, inodes, next_page: pages.start, pages, unrecorded: Vec::new() }
+    }
+
     /// Moves about one job's worth of blocks, and returns how many.
     pub(super) fn continue_sweep(&self, sweep: &mut Sweep) -> Result<usize> {
         let is_emptying = matches!(sweep.goal, Goal::EmptySlots(_));
@@ -128,6 +129,8 @@ impl Engine {
                 blocks_where(&|address| Some(address.device()) == self.store.fast_device)
             }
             Goal::Hinted(..) => 0,
+            // Its slot has been emptied, and filled again.
+            Goal::EmptySlots(_) if fills_one_slot(map) => 0,
             Goal::EmptySlots(slots) => {
                 let inside = blocks_where(&|address| slots.contains(&address.slot()));
                 // Where much of a page must move, all of it does, and becomes one run.
@@ -135,4 +138,9 @@ impl Engine {
             }
         }
     }
+}
+
+fn fills_one_slot(map: &PageMap) -> bool {
+    let slot_of = |block| map.block(block).map(|stored| stored.address.slot());
+    map.mapped() == ALL_BLOCKS && (1..PAGE_BLOCKS).all(|block| slot_of(block) == slot_of(0))
 }

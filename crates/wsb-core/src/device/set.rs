@@ -15,6 +15,8 @@ use crate::units::{BLOCK_BYTES, BlockAddress, DEVICES_MAX, MIB, PAGE_BYTES};
 
 /// A device with more than this in flight gains nothing from more.
 const BUSY_BYTES: u64 = 4 * MIB;
+/// A device is taken to be this slow until it has shown otherwise.
+const UNMEASURED_NANOSECONDS_PER_MIB: u64 = 1_000_000_000;
 const IDLE_RINGS_MAX: usize = 16;
 
 pub(crate) struct Devices {
@@ -36,7 +38,7 @@ struct Member {
     unflushed: AtomicBool,
     /// Bytes in flight.
     bcount: AtomicU64,
-    /// A moving average of how long large writes waited for each MiB of Bcount.
+    /// A moving average of how long writes waited for each MiB of Bcount, or 0 before the first.
     nanoseconds_per_mib: AtomicU64,
     discarded_bytes: AtomicU64,
     reads: Traffic,
@@ -98,7 +100,7 @@ impl Devices {
             // A crashed process may have left writes in the device's cache.
             unflushed: AtomicBool::new(true),
             bcount: AtomicU64::new(0),
-            nanoseconds_per_mib: AtomicU64::new(1),
+            nanoseconds_per_mib: AtomicU64::new(0),
             discarded_bytes: AtomicU64::new(0),
             reads: Traffic::default(),
             writes: Traffic::default(),
@@ -132,11 +134,29 @@ impl Devices {
         !self.is_concurrent
     }
 
-    /// A device's Bcount, weighted by how slow it has been. An idle device has none, so a device
-    /// that was misjudged still gets work, and can prove itself.
+    /// How long a device would take over its Bcount and one more MiB. An idle device has no
+    /// backlog, so one that was misjudged still gets work, and can prove itself.
     pub fn backlog(&self, device: usize) -> u64 {
         let member = self.known(device);
-        member.bcount.load(Relaxed).saturating_mul(member.nanoseconds_per_mib.load(Relaxed))
+        match member.bcount.load(Relaxed) {
+            0 => 0,
+            bcount => (bcount + MIB)
+                .saturating_mul(member.slowness().unwrap_or(UNMEASURED_NANOSECONDS_PER_MIB)),
+        }
+    }
+
+    /// The sum of a queue of `depth_bytes` for each device. One of unknown speed gets one job,
+    /// since what has been submitted to a slow device cannot be taken back.
+    pub fn total_depth_bytes(&self, depth_bytes: usize) -> usize {
+        let depth = |member: &Member| match member.slowness() {
+            None if self.measures_speeds() => MIB as usize,
+            _ => depth_bytes,
+        };
+        self.members().map(depth).sum()
+    }
+
+    fn measures_speeds(&self) -> bool {
+        self.is_concurrent && self.count() > 1
     }
 
     pub fn is_busy(&self, device: usize) -> bool {
@@ -230,13 +250,12 @@ impl Devices {
         }
     }
 
-    /// Nothing depends on a discard, so one that fails is only not counted.
-    pub fn discard(&self, start: BlockAddress, blocks: usize) {
+    /// Returns whether the device did it. Nothing depends on that, so a failure is no error.
+    pub fn discard(&self, start: BlockAddress, blocks: usize) -> bool {
         let (member, offset) = (self.known(start.device()), start.block() * BLOCK_BYTES as u64);
         let bytes = (blocks * BLOCK_BYTES) as u64;
-        if member.device.discard(offset..offset + bytes).is_ok() {
-            member.discarded_bytes.fetch_add(bytes, Relaxed);
-        }
+        let outcome = member.device.discard(offset..offset + bytes);
+        outcome.map(|()| member.discarded_bytes.fetch_add(bytes, Relaxed)).is_ok()
     }
 
     /// Each device's figures, apart from its free space, which is not known here.
@@ -270,10 +289,11 @@ impl Devices {
         let member = self.member(request.start.device());
         let member = member.filter(|member| end <= member.device.size_bytes() / BLOCK_BYTES as u64);
         let outside = || Error::damage("outside the volume").about(self.describe(request.start));
-        let ahead = member.ok_or_else(outside)?.bcount.fetch_add(request.bytes as u64, Relaxed);
-        let is_sample = request.direction == Direction::Write && request.bytes >= PAGE_BYTES;
-        if is_sample && self.is_concurrent && self.count() > 1 {
-            request.began = Some((Instant::now(), ahead + request.bytes as u64));
+        let bytes = request.bytes as u64;
+        let bcount = member.ok_or_else(outside)?.bcount.fetch_add(bytes, Relaxed) + bytes;
+        let is_sample = request.direction == Direction::Write && bcount >= PAGE_BYTES as u64;
+        if is_sample && self.measures_speeds() {
+            request.began = Some((Instant::now(), bcount));
         }
         Ok(())
     }
@@ -291,7 +311,7 @@ impl Devices {
         }
         if let Some((began, bcount)) = request.began {
             let sample = (began.elapsed().as_nanos() * u128::from(MIB) / u128::from(bcount)) as u64;
-            let average = member.nanoseconds_per_mib.load(Relaxed);
+            let average = member.slowness().unwrap_or(sample);
             member.nanoseconds_per_mib.store(average - average / 4 + sample / 4, Relaxed);
         }
         outcome.map_err(|error| self.failure(request, &error))
@@ -332,5 +352,11 @@ impl Devices {
             idle.push(ring);
         }
         outcome
+    }
+}
+
+impl Member {
+    fn slowness(&self) -> Option<u64> {
+        Some(self.nanoseconds_per_mib.load(Relaxed)).filter(|it| *it > 0)
     }
 }

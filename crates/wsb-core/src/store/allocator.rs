@@ -3,7 +3,6 @@
 //! A block is busy from its allocation until the checkpoint that frees it, so nothing that a crash
 //! could bring back is overwritten.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,10 +11,11 @@ use foldhash::{HashMap, HashSet};
 use zerocopy::FromBytes;
 
 use super::catalog::Catalog;
+use super::discard::Undiscarded;
 use super::key::{Key, Kind};
 use super::superblock::Superblock;
 use crate::error::{Error, Result};
-use crate::units::{ALL_BLOCKS, BlockAddress, Extent, PAGE_BLOCKS, bits, has_bit};
+use crate::units::{ALL_BLOCKS, BlockAddress, Extent, PAGE_BLOCKS, bits};
 
 pub(super) const GROUP_SLOTS: usize = 64;
 /// The blocks in use in each slot of a group.
@@ -138,9 +138,7 @@ pub(super) struct Allocator {
     fast_device: Option<usize>,
     /// Slots that migration is emptying. Their free blocks are the last to be used.
     avoided: Option<Arc<SlotSet>>,
-    /// For each group, the slots that have become free since they were last discarded.
-    undiscarded: BTreeMap<GroupId, u64>,
-    undiscarded_slots: u64,
+    pub undiscarded: Undiscarded,
 }
 
 impl Allocator {
@@ -150,8 +148,7 @@ impl Allocator {
             groups: HashMap::default(),
             fast_device: superblock.fast_device(),
             avoided: None,
-            undiscarded: BTreeMap::new(),
-            undiscarded_slots: 0,
+            undiscarded: Undiscarded::default(),
         };
         (0..superblock.members().len()).for_each(|device| allocator.add_area(superblock, device));
         allocator
@@ -262,15 +259,16 @@ impl Allocator {
         restrand(&mut area.stranded_blocks, before, after);
         if busy {
             area.free_blocks = area.free_blocks.saturating_sub(flipped);
+            if before == 0 {
+                self.undiscarded.remove(extent.slot);
+            }
             return Ok(flipped);
         }
         area.free_blocks += flipped;
         area.freed_blocks += flipped;
         let room = &mut area.room[id.number as usize];
         if after == 0 {
-            let slots = self.undiscarded.entry(id).or_default();
-            self.undiscarded_slots += u64::from(!has_bit(*slots, position));
-            *slots |= 1 << position;
+            self.undiscarded.insert(extent.slot);
             *room = Room::Slots;
             // Reusing the lowest slots first keeps a sparse image small.
             area.slot_cursor =
@@ -281,10 +279,6 @@ impl Allocator {
         Ok(flipped)
     }
 
-    pub fn undiscarded_slots(&self) -> u64 {
-        self.undiscarded_slots
-    }
-
     /// Makes up to `count` slots busy that are free and have not been discarded, in order.
     pub fn take_undiscarded(
         &mut self,
@@ -293,11 +287,11 @@ impl Allocator {
     ) -> Result<Vec<BlockAddress>> {
         let mut taken = Vec::new();
         while taken.len() < count
-            && let Some((&id, &slots)) = self.undiscarded.first_key_value()
+            && let Some(slot) = self.undiscarded.first()
         {
-            let position = slots.trailing_zeros() as usize;
-            let slot = id.slot(position);
-            self.note_discarded(slot);
+            self.undiscarded.remove(slot);
+            let (id, position) = GroupId::of(slot);
+            // The set is only a hint: a mistake in it must not cost data.
             if self.group(catalog, id)?.busy[position] == 0 {
                 self.mark(catalog, Extent { slot, mask: ALL_BLOCKS }, true)?;
                 taken.push(slot);
@@ -306,12 +300,12 @@ impl Allocator {
         Ok(taken)
     }
 
-    pub fn note_discarded(&mut self, slot: BlockAddress) {
-        let (id, position) = GroupId::of(slot);
-        let slots = self.undiscarded.remove(&id).unwrap_or(0);
-        self.undiscarded_slots -= u64::from(has_bit(slots, position));
-        self.undiscarded
-            .extend(Some((id, slots & !(1 << position))).filter(|(_, left)| *left != 0));
+    /// Frees a slot that has been discarded. That is no new free space.
+    pub fn give_back(&mut self, catalog: &Catalog, slot: BlockAddress) -> Result<()> {
+        let flipped = self.mark(catalog, Extent { slot, mask: ALL_BLOCKS }, false)?;
+        self.areas[slot.device()].freed_blocks -= flipped;
+        self.undiscarded.remove(slot);
+        Ok(())
     }
 
     /// Whether an address is the start of a data slot.

@@ -28,13 +28,19 @@ const LEDGER_RECORDS_PER_VALUE: usize = 64;
 pub(super) struct Checkpointed {
     pub superblock: Superblock,
     pub ledger: Ledger,
+    /// Both generations on the devices are of this checkpoint.
+    pub is_repeated: bool,
 }
 
 impl Checkpointed {
+    pub fn new(superblock: Superblock, ledger: Ledger) -> Self {
+        Self { superblock, ledger, is_repeated: false }
+    }
+
     /// Writes it again as the next generation, after which no superblock names an older one.
     pub fn repeat(&mut self, devices: &Devices) -> Result<()> {
         self.superblock.generation += 1;
-        self.superblock.write(devices)
+        self.superblock.write(devices).map(|()| self.is_repeated = true)
     }
 }
 
@@ -135,8 +141,7 @@ impl Store {
             }
         }
         self.allocator.lock().forget_unchanged();
-        *last =
-            Checkpointed { superblock: next, ledger: Ledger { changes, blocks: ledger.written } };
+        *last = Checkpointed::new(next, Ledger { changes, blocks: ledger.written });
 
         let mut journal = self.journal.lock();
         let done = std::mem::take(&mut journal.frozen);

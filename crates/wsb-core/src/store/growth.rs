@@ -35,12 +35,16 @@ impl Store {
         next.stranded_blocks[number] = 0;
         check_device(&*device, force)
             .and_then(|()| self.devices.check_newcomer(&*device))
-            .and_then(|()| enlist(&*device, &next, number))
             .map_err(|error| error.about(device.name()))?;
+        if let Err(error) = enlist(&*device, &next, number) {
+            // It may have its superblock, and must not pass for the next device that is added.
+            self.vital(last.repeat(&self.devices))?;
+            return Err(error.about(device.name()));
+        }
 
         self.devices.push(device);
         last.superblock = next;
-        // The second generation sets the device apart from one whose addition failed.
+        // After the second generation, none names the volume without the device.
         self.vital(next.write(&self.devices).and_then(|()| last.repeat(&self.devices)))?;
         self.allocator.lock().add_area(&next, number);
         let (old, new) = (Capacity::of(&before), Capacity::of(&next));

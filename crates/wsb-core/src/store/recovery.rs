@@ -96,7 +96,7 @@ impl Store {
             nonce: super::format::random(),
             log_writer: Mutex::new(()),
             durable_sequence: superblock.log_start.sequence.into(),
-            checkpointed: Mutex::new(Checkpointed { superblock, ledger: Ledger::default() }),
+            checkpointed: Mutex::new(Checkpointed::new(superblock, Ledger::default())),
             next_inode: superblock.next_inode.into(),
             refusal: OnceLock::new(),
             failure: OnceLock::new(),

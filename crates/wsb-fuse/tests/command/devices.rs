@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{MIB, Scratch, assert_holds, noise};
+use crate::harness::{LoopDevice, MIB, Scratch, assert_holds, noise, wait_until};
 
 #[test]
 fn add_grows_a_mounted_volume() {
@@ -31,6 +31,17 @@ fn add_grows_a_mounted_volume() {
     assert_holds(&scratch.file("large"), &content);
     scratch.refuses("add tiny.img mnt", 1, "read-only");
     scratch.succeeds("umount mnt");
+}
+
+#[test]
+fn a_loop_device_over_a_file_of_the_volume_is_refused() {
+    need!(Root);
+    let scratch = Scratch::mounted("");
+    let device = scratch.shell("truncate -s 16M mnt/inner.img; losetup -f --show mnt/inner.img");
+    let device = LoopDevice(device.trim().into());
+    scratch.refuses(&format!("add {} mnt", device.0), 1, "of the volume itself");
+    drop(device);
+    wait_until("the detaching", || scratch.shell("losetup -j mnt/inner.img").is_empty());
 }
 
 #[test]
