@@ -124,6 +124,29 @@ pub struct Verdict {
     pub met: Option<bool>,
 }
 
+impl Verdict {
+    /// On a figure that is held against one other.
+    pub fn new(
+        workload: &str,
+        metric: Metric,
+        ours: f64,
+        against: (&str, f64),
+        target: f64,
+    ) -> Self {
+        let ratio = metric.advantage(ours, against.1);
+        Self {
+            workload: workload.into(),
+            metric: metric.heading(),
+            ours: Some(ours),
+            against: against.0.into(),
+            theirs: Some(against.1),
+            ratio: Some(ratio),
+            target,
+            met: Some(ratio >= target),
+        }
+    }
+}
+
 impl Goal {
     pub fn judge(&self, results: &Results) -> Verdict {
         let metric = self.metric;

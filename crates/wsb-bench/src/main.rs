@@ -3,6 +3,7 @@
 //! ```text
 //! main, goals                the commands, and the targets that they judge
 //! scale, programs            the commands for many files and for real programs
+//! aging, devices             the engine against itself: on an aged volume, on simulated devices
 //! report, chart              tables, JSON and SVG
 //! session                    rounds of runs on a `scratch` device, for each `contender`
 //! worker                     one phase of a run in its own process: `execute` or `verify`
@@ -10,8 +11,10 @@
 //! target                     what to do it on
 //! ```
 
+mod aging;
 mod chart;
 mod contender;
+mod devices;
 mod execute;
 mod figures;
 mod goals;
@@ -32,9 +35,10 @@ mod workload;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use aging::Row;
 use contender::{Contender, EMBEDDED, PEERS, ablated};
 use goals::Goal;
 use session::Heat;
@@ -65,6 +69,8 @@ enum Command {
     Ablations(session::Options),
     /// Check creates, lookups, opening and recovery with millions of files
     Scale(scale::Options),
+    /// Check how the engine shares work between devices, on simulated ones; needs no root
+    Devices(devices::Options),
     /// Time mmap, tar, git, SQLite, PostgreSQL and RocksDB
     Programs(programs::Options),
     #[command(hide = true)]
@@ -79,7 +85,7 @@ enum Command {
 struct Judged {
     /// Only the rows of these workloads, separated by commas
     #[arg(long, value_name = "WORKLOAD", value_delimiter = ',', num_args = 1..)]
-    only: Vec<Workload>,
+    only: Vec<String>,
     #[command(flatten)]
     options: session::Options,
 }
@@ -122,18 +128,19 @@ fn dispatch(command: Command) -> Result<bool> {
             }
             let contenders = chosen_or(&options, PEERS);
             let heat = |workload| Heat { workload, contenders: contenders.clone() };
-            compete(workloads.into_iter().map(heat).collect(), &[], &options)
+            compete(workloads.into_iter().map(heat).collect(), &[], &[], &options)
         }
-        Command::Targets(judged) => judge(goals::targets(), &judged),
-        Command::Sweep(judged) => judge(goals::sweep(), &judged),
+        Command::Targets(judged) => judge(goals::targets(), &aging::ROWS, &judged),
+        Command::Sweep(judged) => judge(goals::sweep(), &[], &judged),
         Command::Ablations(options) => {
             let heats = ABLATIONS.iter().map(|(workload, ablations)| {
                 let contenders = chosen_or(&options, ablations.iter().copied().map(ablated));
                 Ok(Heat { workload: workload.parse()?, contenders })
             });
-            compete(heats.collect::<Result<_>>()?, &[], &options)
+            compete(heats.collect::<Result<_>>()?, &[], &[], &options)
         }
         Command::Scale(options) => scale::run(options),
+        Command::Devices(options) => devices::run(&options),
         Command::Programs(options) => programs::compare(&options).map(|()| true),
         Command::TouchMapped { file } => programs::touch_mapped(&file).map(|()| true),
         Command::Worker { job } => worker::Job::serve(&job).map(|()| true),
@@ -162,6 +169,7 @@ fn list() -> Result<()> {
         ["append-aligned-SIZE", "Appends of SIZE"],
         ["append-unaligned-SIZE", "Appends of SIZE ± 10%"],
     ]);
+    let workloads = workloads.chain(aging::ROWS.iter().map(|row| [row.name, row.summary]));
     let contenders =
         contender::NAMED.map(|(name, _, summary)| [name, summary]).into_iter().chain([
             ["threshold=SIZE", "Ablation: another direct threshold"],
@@ -171,20 +179,35 @@ fn list() -> Result<()> {
     report::say(report::table(&["contender", ""], 2, contenders))
 }
 
-fn judge(mut goals: Vec<Goal>, Judged { only, options }: &Judged) -> Result<bool> {
-    let only: Vec<String> = only.iter().map(Workload::to_string).collect();
-    for name in &only {
-        let has_row = goals.iter().any(|goal| goal.workload == *name);
+fn judge(mut goals: Vec<Goal>, rows: &[Row], Judged { only, options }: &Judged) -> Result<bool> {
+    let mut chosen = Vec::new();
+    for name in only {
+        if rows.iter().any(|row| row.name == name) {
+            chosen.push(name.clone());
+            continue;
+        }
+        let name = name.parse::<Workload>().with_context(|| name.clone())?.to_string();
+        let has_row = goals.iter().any(|goal| goal.workload == name);
         ensure!(has_row, "{name} has no row here; try `wsb-bench run {name}`");
+        chosen.push(name);
     }
-    goals.retain(|goal| only.is_empty() || only.contains(&goal.workload));
-    compete(goals::heats(&goals, &options.on)?, &goals, options)
+    let is_chosen = |name: &str| only.is_empty() || chosen.iter().any(|it| it == name);
+    goals.retain(|goal| is_chosen(&goal.workload));
+    let has_engine = chosen_or(options, []).contains(&EMBEDDED);
+    let rows: Vec<_> = rows.iter().filter(|row| has_engine && is_chosen(row.name)).collect();
+    ensure!(goals.len() + rows.len() > 0, "these rows run only on `embedded`");
+    compete(goals::heats(&goals, &options.on)?, &goals, &rows, options)
 }
 
 /// Runs the heats, judges the goals and writes the reports.
-fn compete(heats: Vec<Heat>, goals: &[Goal], options: &session::Options) -> Result<bool> {
-    let results = session::run(heats, options)?;
-    let verdicts: Vec<_> = goals.iter().map(|goal| goal.judge(&results)).collect();
+fn compete(
+    heats: Vec<Heat>,
+    goals: &[Goal],
+    rows: &[&Row],
+    options: &session::Options,
+) -> Result<bool> {
+    let (results, of_rows) = session::run(heats, rows, options)?;
+    let verdicts: Vec<_> = goals.iter().map(|goal| goal.judge(&results)).chain(of_rows).collect();
     if !verdicts.is_empty() {
         report::say(report::verdicts(&verdicts))?;
     }

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{Contender, PEERS};
+use crate::aging::Row;
+use crate::contender::{Contender, EMBEDDED, PEERS};
 use crate::figures::{Figures, Metric};
+use crate::goals::Verdict;
 use crate::process::check_interrupt;
 use crate::scratch::{self, Scratch};
 use crate::worker::{Job, Phase};
@@ -98,8 +100,13 @@ impl Outcome {
     }
 }
 
-/// Runs the heats and prints each one's table. A failed heat does not stop the others.
-pub fn run(mut heats: Vec<Heat>, options: &Options) -> Result<Results> {
+/// Runs the heats and prints each one's table, and then the `rows`, which judge themselves. One
+/// that fails does not stop the others.
+pub fn run(
+    mut heats: Vec<Heat>,
+    rows: &[&Row],
+    options: &Options,
+) -> Result<(Results, Vec<Verdict>)> {
     for heat in &mut heats {
         if heat.contenders.contains(&Contender::Raw) && !heat.workload.plan().suits_raw_device() {
             eprintln!("{}: left out raw, which needs aligned calls on one file", heat.workload);
@@ -115,6 +122,7 @@ pub fn run(mut heats: Vec<Heat>, options: &Options) -> Result<Results> {
     }
     let earlier = options.earlier.as_deref().map(report::load).transpose()?;
     options.output.as_deref().map(report::make_directory).transpose()?;
+    contenders.extend(rows.first().map(|_| &EMBEDDED));
     let scratch = Contender::scratch_for(contenders, &options.scratch)?;
 
     let runs: usize = heats.iter().map(|heat| heat.contenders.len()).sum();
@@ -136,8 +144,22 @@ pub fn run(mut heats: Vec<Heat>, options: &Options) -> Result<Results> {
         progress.suspend(|| report::say(report::outcome(&outcome, options.stats)))?;
         workloads.push(outcome);
     }
+    drop(progress);
+    let mut verdicts = Vec::new();
+    for row in rows {
+        match (row.run)(scratch.as_ref().context("there is no device")?) {
+            Ok(found) => verdicts.extend(found),
+            Err(error) => {
+                check_interrupt()?;
+                let (workload, failure) = (row.name.into(), Some(format!("{error:#}")));
+                let outcome = Outcome { workload, failure, entries: Vec::new() };
+                report::say(report::outcome(&outcome, false))?;
+                workloads.push(outcome);
+            }
+        }
+    }
     let device = scratch.map(|scratch| scratch.description);
-    Ok(Results { machine: machine::describe()?, device, workloads })
+    Ok((Results { machine: machine::describe()?, device, workloads }, verdicts))
 }
 
 fn run_heat(
