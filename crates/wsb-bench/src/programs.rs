@@ -53,9 +53,11 @@ struct Program {
     steps: &'static [(Option<&'static str>, &'static str)],
     /// Runs even after a failure.
     clean_up: &'static str,
+    /// The memory that a step can fill.
+    memory_bytes: u64,
 }
 
-const PLAIN: Program = Program { name: "", setup: "", steps: &[], clean_up: "" };
+const PLAIN: Program = Program { name: "", setup: "", steps: &[], clean_up: "", memory_bytes: GIB };
 
 /// Starts every script. PostgreSQL refuses to run as root.
 const PRELUDE: &str = r#"
@@ -79,6 +81,7 @@ const PROGRAMS: [Program; 7] = [
         name: "mmap",
         setup: "yes | dd of=file bs=1M count=2048 iflag=fullblock",
         steps: &[(Some("load 2 GiB, cold"), r#""$BENCH" touch-mapped file"#)],
+        memory_bytes: 3 * GIB,
         ..PLAIN
     },
     Program {
@@ -124,6 +127,7 @@ const PROGRAMS: [Program; 7] = [
             (Some("8,000 transactions, 8 clients"), "pg pgbench -n -c 8 -t 1000 postgres"),
         ],
         clean_up: "[ ! -e data/postmaster.pid ] || pg pg_ctl stop",
+        ..PLAIN
     },
     Program {
         name: "db_bench",
@@ -254,7 +258,7 @@ impl Program {
         let outcome = self.steps.iter().try_for_each(|(name, script)| {
             check_interrupt()?;
             if name.is_some() {
-                machine::warm_memory(MEMORY_BYTES)?;
+                machine::warm_memory(self.memory_bytes)?;
             }
             let start = Instant::now();
             shell(&mounted, script)?;
