@@ -43,6 +43,8 @@ const THREADS_MAX: usize = 12;
 
 /// How long an escort that is not beside its caller polls after a reply.
 const POLL_TIME: Duration = Duration::from_micros(100);
+/// A caller that pauses for longer gains too little from an escort that stays lowered.
+const LOWERED_PAUSE_MAX: Duration = Duration::from_micros(50);
 /// Requests that take longer than a wake-up are better served side by side.
 const SERIAL_SERVICE_MAX: Duration = Duration::from_micros(25);
 
@@ -289,8 +291,8 @@ impl Turn<'_> {
                 }
                 drop(state);
                 reply();
-                if self.has_handed_over.get() {
-                    // If this core looked idle, the kernel would bring the porter's work here.
+                // A core that looks idle draws other work, such as the porter's.
+                if self.has_handed_over.get() || self.pause > LOWERED_PAUSE_MAX {
                     self.crew.state.lock().raise();
                 }
                 if is_escort && !is_beside {
