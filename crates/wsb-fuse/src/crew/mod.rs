@@ -24,10 +24,9 @@ mod warden;
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use wsb_core::FullPages;
 
@@ -51,6 +50,7 @@ const SERIAL_SERVICE_MAX: Duration = Duration::from_micros(25);
 /// The threads that serve one connection.
 #[derive(Default)]
 pub struct Crew {
+    /// Not parking_lot's, whose unlock can wait for a thread that has lost its core.
     state: Mutex<State>,
     resting: Condvar,
 
@@ -72,6 +72,8 @@ struct State {
     /// Threads that are in fuser's read or on their way there.
     reading: usize,
     resting: usize,
+    /// Calls for a resting thread that none has answered yet.
+    calls: usize,
     /// Requests in hand for which a caller waits.
     awaited: usize,
     /// Requests so far, by which the warden sees progress.
@@ -83,6 +85,8 @@ struct State {
     escort: Option<Thread>,
     can_lower: bool,
     is_lowered: bool,
+    /// Whether the next request was left in the queue by an escort that had lost its core.
+    is_next_late: bool,
 }
 
 impl State {
@@ -132,7 +136,7 @@ impl Crew {
         let Some(load) = Load::open().filter(|_| has_cores) else { return Ok(()) };
         scheduler::fix_io_priority();
         let can_lower = Thread::can_be_lowered();
-        *self.state.lock() = State { reading: Self::size(), can_lower, ..State::default() };
+        *self.lock() = State { reading: Self::size(), can_lower, ..State::default() };
         let (crew, porter) = (Arc::clone(self), Porter::start()?);
         let warden = std::thread::Builder::new().name("wsb-warden".into());
         let warden = warden.spawn(move || crew.watch())?.thread().clone();
@@ -158,10 +162,14 @@ impl Crew {
             has_handed_over: Cell::new(false),
         };
         let Some(means) = self.means.get() else { return turn };
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         state.reading -= 1;
         state.requests += 1;
         turn.pause = state.streak.pause(began);
+        // If nobody waited for it, the escort merely gave way to its caller.
+        if std::mem::take(&mut state.is_next_late) && matches!(origin, Origin::Waiting(_)) {
+            state.room.ban(began);
+        }
         let is_solo = state.is_solo;
         let goes_solo = match origin {
             Origin::Gone => is_solo,
@@ -198,10 +206,16 @@ impl Crew {
     }
 
     fn call_resting_thread(&self, state: &mut State) {
-        if self.resting.notify_one() {
+        if state.resting > 0 {
             state.resting -= 1;
             state.reading += 1;
+            state.calls += 1;
+            self.resting.notify_one();
         }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -254,7 +268,7 @@ impl Turn<'_> {
     /// Call this before starting a thread, which would inherit an escort's policy and core.
     pub fn dismiss_escort(&self) {
         if self.is_solo {
-            self.crew.end_solo(&mut self.crew.state.lock());
+            self.crew.end_solo(&mut self.crew.lock());
         }
     }
 
@@ -266,10 +280,11 @@ impl Turn<'_> {
             Part::Read => reply(),
             Part::Rest => {
                 reply();
-                let mut state = self.crew.state.lock();
+                let mut state = self.crew.lock();
                 if state.is_solo {
                     state.resting += 1;
-                    self.crew.resting.wait(&mut state);
+                    let called = self.crew.resting.wait_while(state, |state| state.calls == 0);
+                    called.unwrap_or_else(PoisonError::into_inner).calls -= 1;
                 } else {
                     state.reading += 1;
                 }
@@ -281,7 +296,7 @@ impl Turn<'_> {
             }
             Part::Follow(caller) => {
                 let is_beside = trail::follow(caller, self.pause, now);
-                let mut state = self.crew.state.lock();
+                let mut state = self.crew.lock();
                 let is_escort = state.escort == Some(this);
                 match (is_escort, is_beside) {
                     (true, true) => state.lower(means),
@@ -293,7 +308,7 @@ impl Turn<'_> {
                 reply();
                 // A core that looks idle draws other work, such as the porter's.
                 if self.has_handed_over.get() || self.pause > LOWERED_PAUSE_MAX {
-                    self.crew.state.lock().raise();
+                    self.crew.lock().raise();
                 }
                 if is_escort && !is_beside {
                     means.poll();
@@ -303,7 +318,7 @@ impl Turn<'_> {
     }
 
     fn choose_part(&self, means: &Means, this: Thread, now: Instant) -> Part {
-        let mut state = self.crew.state.lock();
+        let mut state = self.crew.lock();
         if let Origin::Waiting(_) = self.origin {
             state.streak.reply(now);
             state.awaited -= 1;

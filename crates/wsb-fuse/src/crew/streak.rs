@@ -37,10 +37,6 @@ impl Streak {
         self.score = self.score.saturating_sub(PENALTY);
     }
 
-    pub fn leader(&self) -> u32 {
-        self.leader
-    }
-
     pub fn reply(&mut self, now: Instant) {
         self.last_reply = Some(now);
     }

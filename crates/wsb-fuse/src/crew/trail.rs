@@ -1,6 +1,7 @@
 //! Keeps an escort on its caller's core.
 //!
 //! A request does not say where it came from. /proc does, for the price of half a request.
+//! That read can wait for other requests of the caller's, so no lock is held across it.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};

@@ -1,12 +1,12 @@
 //! Bounds what an escort can cost: rescues it when it is held up, and ends a solo in a lull.
 //!
 //! A lowered escort can lose its core while it holds any lock, the allocator's included. So the
-//! warden allocates nothing and waits for no lock while there may be one.
+//! warden allocates nothing and waits for no lock while there may be one. Nor does it read a
+//! caller's files in /proc, which during an `exec` or an exit can wait for a request.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-
-use parking_lot::MutexGuard;
 
 use super::scheduler::{Thread, Whereabouts};
 use super::{Crew, Means, State};
@@ -53,12 +53,12 @@ impl Crew {
                 (has_request || state.awaited > 0)
                     && escort.running_time() < time_before.map(|time| time + TICK / 2)
                     && Whereabouts::of(escort.id()).is_runnable()
-                    // Giving way to its caller is what an escort is for.
-                    && !Whereabouts::of(state.streak.leader()).is_runnable()
             });
             state.raise();
-            if is_starved {
+            if is_starved && state.awaited > 0 {
                 state.room.ban(Instant::now());
+            } else if is_starved {
+                state.is_next_late = true;
             }
             if is_starved || has_request || quiet_ticks >= LULL_TICKS {
                 self.call_resting_thread(&mut state);
@@ -70,7 +70,7 @@ impl Crew {
     fn rescuing_lock(&self, means: &Means) -> MutexGuard<'_, State> {
         let mut attempts = 0;
         loop {
-            if let Some(mut state) = self.state.try_lock() {
+            if let Ok(mut state) = self.state.try_lock() {
                 if attempts > 1 {
                     state.raise();
                 }
