@@ -41,17 +41,43 @@ impl Drop for Escrow {
     }
 }
 
+/// A full page waits for this many, so that they share a request.
+const PAGES_PER_REQUEST: usize = 4;
+
 impl File {
-    /// Writes all of `bytes` without `ENOSPC`, drawing on an [`Escrow`] of the caller's if nothing
-    /// else is left. Returns false from then on: the caller may only finish the writes that its
-    /// escrow covers, and must drop it.
+    /// Lets `work` make writes that a server has already acknowledged.
     ///
-    /// `time_ns` is `CLOCK_REALTIME_COARSE` when the write was acknowledged. It becomes the
-    /// modification time, unless it is in the future or over a second old.
-    pub fn write_escrowed(&self, bytes: &[u8], offset: u64, time_ns: i64) -> Result<bool> {
-        let Timestamp(now_ns) = Timestamp::now();
-        let time = Timestamp(time_ns.clamp(now_ns.saturating_sub(1_000_000_000), now_ns));
-        Engine::as_acknowledged(time, || self.write_all_at(bytes, offset))?;
-        Ok(self.pin.inodes.engine.store.available.has(0))
+    /// Its argument takes bytes, an offset, and `CLOCK_REALTIME_COARSE` in nanoseconds at the
+    /// acknowledgement, which becomes the modification time but is held within the last second.
+    /// It writes all without `ENOSPC`, drawing on an [`Escrow`] of the caller's if nothing else is
+    /// left. From then on it returns false: the caller may only finish the writes that its escrow
+    /// covers, and must drop it.
+    pub fn write_escrowed(
+        &self,
+        work: impl FnOnce(&mut dyn FnMut(&[u8], u64, i64) -> Result<bool>),
+    ) -> Result<()> {
+        let (engine, inode) = (&self.pin.inodes.engine, &self.pin.inode);
+        let mut full_pages = Vec::new();
+        let mut collect = |pages: &[u64]| {
+            full_pages.retain(|page| !pages.contains(page));
+            full_pages.extend(pages);
+            if full_pages.len() < PAGES_PER_REQUEST {
+                return Ok(());
+            }
+            engine.submit_full(inode, &std::mem::take(&mut full_pages))
+        };
+        work(&mut |mut bytes, mut offset, time_ns| {
+            let Timestamp(now_ns) = Timestamp::now();
+            let time = Timestamp(time_ns.clamp(now_ns.saturating_sub(1_000_000_000), now_ns));
+            while !bytes.is_empty() {
+                let written = self.change(|engine, inode| {
+                    let write = || engine.write_handing_over(inode, bytes, offset, &mut collect);
+                    Engine::as_acknowledged(time, write)
+                })?;
+                (bytes, offset) = (&bytes[written..], offset + written as u64);
+            }
+            Ok(engine.store.available.has(0))
+        });
+        if full_pages.is_empty() { Ok(()) } else { engine.submit_full(inode, &full_pages) }
     }
 }

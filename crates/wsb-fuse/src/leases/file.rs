@@ -215,22 +215,23 @@ impl LeasedFile {
         }
         let (size_before, mut writes, mut written_bytes) = (self.file.len(), 0, 0);
         let mut has_failed = false;
-        drain(&mut state.leases, clock_ns, |write, bytes| {
-            (writes, written_bytes) = (writes + 1, written_bytes + bytes.len() as u64);
-            // Nothing else appends while the state is locked.
-            let offset = write.offset.unwrap_or_else(|| self.file.len());
-            match self.file.write_escrowed(bytes, offset, write.time_ns) {
-                Ok(has_space) => has_space,
-                Err(error) => {
-                    has_failed = true;
-                    self.context.lost.entry(self.file.id()).or_insert_with(|| {
-                        tracing::error!("a queued write to inode {}: {error}", self.file.id().0);
-                        error
-                    });
-                    false
-                }
-            }
+        let mut note_loss = |error| {
+            has_failed = true;
+            self.context.lost.entry(self.file.id()).or_insert_with(|| {
+                tracing::error!("a queued write to inode {}: {error}", self.file.id().0);
+                error
+            });
+            false
+        };
+        let submitted = self.file.write_escrowed(|write_at| {
+            drain(&mut state.leases, clock_ns, |write, bytes| {
+                (writes, written_bytes) = (writes + 1, written_bytes + bytes.len() as u64);
+                // Nothing else appends while the state is locked.
+                let offset = write.offset.unwrap_or_else(|| self.file.len());
+                write_at(bytes, offset, write.time_ns).unwrap_or_else(&mut note_loss)
+            });
         });
+        _ = submitted.map_err(note_loss);
         let counts = &self.context.counts;
         if writes > 0 {
             counts.writes.fetch_add(writes, Relaxed);
