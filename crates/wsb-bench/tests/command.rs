@@ -46,7 +46,7 @@ fn bad_arguments_are_refused_with_their_cause() {
         (&["run", "--size=big"], "not a size"),
         (&["programs", "--on=raw"], "has no directory"),
         (&["programs", "emacs"], "possible values"),
-        (&["targets", "--only=restart"], "has no row"),
+        (&["targets", "--only=shared-file"], "has no row"),
     ] {
         let run = wsb_bench(arguments);
         assert_eq!(run.status.code(), Some(2), "{arguments:?}");
