@@ -23,9 +23,8 @@ use crate::units::{BLOCK_BYTES, PAGE_BLOCKS, page_start};
 
 /// With no more dirty blocks than this, the log is a faster way to durability than blocks and maps.
 const SMALL_COMMIT_BLOCKS: usize = 32;
-/// The files whose few pages are packed together and share one flush of the devices.
+/// The files whose pages are packed together and share one flush of the devices.
 const FILES_PER_BATCH: usize = 1024;
-const SMALL_FILE_PAGES: usize = 4;
 /// From this many pages on, checksums and patches keep one core busy, so the background takes half.
 const SHARED_COMMIT_PAGES: usize = 256;
 /// A full volume frees blocks with every round, so this many in vain mean that it never will.
@@ -70,10 +69,13 @@ impl Engine {
             let mut flusher = Flusher::new(self, Policy::COMMIT);
             for inode in inodes {
                 let pages = inode.changed_pages();
-                if pages.len() <= SMALL_FILE_PAGES
-                    && flusher.patches < self.unrecorded_patches_max()
-                {
-                    pages.into_iter().try_for_each(|index| flusher.add(inode, index))?;
+                if pages.len() >= SHARED_COMMIT_PAGES {
+                    continue;
+                }
+                for index in pages {
+                    if flusher.patches < self.unrecorded_patches_max() {
+                        flusher.add(inode, index)?;
+                    }
                 }
             }
             flusher.submit()?;
