@@ -44,6 +44,8 @@ pub const LEASE: u32 = 3 << 30 | (OFFER_BYTES as u32) << 16 | COMMAND;
 pub const WILL_MAP: u32 = COMMAND | 1;
 /// The ioctl that announces `RWF_APPEND` or `RWF_NOAPPEND`, which the kernel does not pass on.
 pub const WILL_OVERRIDE_APPEND: u32 = COMMAND | 2;
+/// The ioctl that follows it, once no append is left whose offset may be short of the end.
+pub const KEEP_OFFSETS: u32 = COMMAND | 3;
 
 /// The daemon's address in the abstract namespace.
 pub fn socket_name(socket: u64) -> [u8; 27] {

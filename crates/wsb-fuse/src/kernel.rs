@@ -61,12 +61,6 @@ impl Release {
         self >= Self(6, 19) && self != Self(7, 2)
     }
 
-    /// Whether that also holds for a write that completes after its system call (commit
-    /// 2b0408d0284f, which is in 7.2 and caused its fault).
-    fn invalidates_after_asynchronous_write(self) -> bool {
-        self >= Self(7, 3)
-    }
-
     /// Asks for every useful capability that both this release and the connection have.
     pub fn negotiate(self, config: &mut KernelConfig) -> std::io::Result<Features> {
         let later = LATER_CAPABILITIES.iter().filter(|(_, too_old)| self > *too_old);
@@ -79,7 +73,8 @@ impl Release {
 
         let direct_handles = agreed.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP)
             && self.invalidates_after_direct_write();
-        if direct_handles && !self.invalidates_after_asynchronous_write() {
+        if direct_handles {
+            // The requests of one long append must come in order, since a lease can move them.
             config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
         }
         let skips_opendir = agreed.contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);

@@ -10,7 +10,7 @@ use super::calls::{self, Buffers, Outcome};
 use super::descriptors::{self, Descriptor};
 use super::lease;
 use super::system::{self, IoVector, keeping_errno};
-use crate::handshake::{WILL_MAP, WILL_OVERRIDE_APPEND};
+use crate::handshake::{KEEP_OFFSETS, WILL_MAP, WILL_OVERRIDE_APPEND};
 
 const VECTORS_MAX: c_int = 1024;
 
@@ -156,9 +156,15 @@ unsafe fn transfer_with_flags(
     flags: c_int,
 ) -> Option<isize> {
     const RWF_APPEND_OR_NOAPPEND: c_int = 0x30;
-    if flags & RWF_APPEND_OR_NOAPPEND != 0 && descriptors::may_be_leased(file) {
+    // A duplicate may have a lease although this descriptor has none.
+    let may_matter = || descriptors::may_be_leased(file) || lease::is_any_granted();
+    if flags & RWF_APPEND_OR_NOAPPEND != 0 && may_matter() {
+        if warn_daemon(file, WILL_OVERRIDE_APPEND) {
+            keeping_errno(|| system::wait_for_appends(file));
+            warn_daemon(file, KEEP_OFFSETS);
+        }
+        // This comes last, since it lets other threads skip the above.
         descriptors::leave_to_kernel(file);
-        warn_daemon(file, WILL_OVERRIDE_APPEND);
     }
     if flags != 0 {
         return None;
@@ -197,14 +203,15 @@ fn note_limit(resource: c_int) -> Option<isize> {
     None
 }
 
-/// Ends the file's leases. A read-only descriptor needs nothing, since opening it has ended them.
-fn warn_daemon(file: c_int, command: u32) {
+/// Returns whether a daemon took the warning. A read-only descriptor needs none, since opening it
+/// has ended the file's leases.
+fn warn_daemon(file: c_int, command: u32) -> bool {
     keeping_errno(|| {
-        if system::writable_flags(file).is_some() && system::identity(file).is_some() {
+        system::writable_flags(file).is_some()
+            && system::identity(file).is_some()
             // SAFETY: the command takes no argument.
-            unsafe { system::ioctl(file, command.into(), 0_usize) };
-        }
-    });
+            && unsafe { system::ioctl(file, command.into(), 0_usize) } == 0
+    })
 }
 
 /// A fault past the size that the kernel knows would be a `SIGBUS`.

@@ -29,6 +29,7 @@ const SYS_CONNECT: c_long = if IS_X86 { 42 } else { 203 };
 const SYS_SENDTO: c_long = if IS_X86 { 44 } else { 206 };
 const SYS_RECVMSG: c_long = if IS_X86 { 47 } else { 212 };
 const SYS_FSYNC: c_long = if IS_X86 { 74 } else { 82 };
+const SYS_PWRITE: c_long = if IS_X86 { 18 } else { 68 };
 const SYS_PWRITEV: c_long = if IS_X86 { 296 } else { 70 };
 const SYS_PREADV: c_long = if IS_X86 { 295 } else { 69 };
 const SYS_OPENAT: c_long = if IS_X86 { 257 } else { 56 };
@@ -144,6 +145,12 @@ pub fn identity(descriptor: c_int) -> Option<Identity> {
 pub fn refresh_size(descriptor: c_int) {
     const STATX_SIZE: c_long = 0x200;
     statx(descriptor, 0, STATX_SIZE);
+}
+
+/// An empty write waits for the inode's lock, which the kernel holds throughout an append.
+pub fn wait_for_appends(descriptor: c_int) {
+    // SAFETY: the kernel reads no byte.
+    unsafe { syscall(SYS_PWRITE, descriptor, c"".as_ptr(), 0_usize, 0_usize) };
 }
 
 fn counted(outcome: c_long) -> Result<usize, c_int> {

@@ -188,8 +188,12 @@ impl LeasedFile {
         self.state.lock().bar = Some(cause);
         self.revoke(cause);
         self.announce_size();
-        // The next write may look like an append, and must stay where it is.
-        self.state.lock().may_have_hidden_size &= cause != Cause::KernelAppend;
+    }
+
+    /// Stops moving appends, once the file is barred: a write with `RWF_NOAPPEND` looks like one.
+    pub fn keep_offsets(&self) {
+        let mut state = self.state.lock();
+        state.may_have_hidden_size &= state.bar.is_none();
     }
 
     pub fn revoke(&self, cause: Cause) {

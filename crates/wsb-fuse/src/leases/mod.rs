@@ -120,6 +120,10 @@ impl Leases {
         self.find_or_add(id).map(|file| file.bar(cause))
     }
 
+    pub fn keep_offsets(&self, id: InodeId) {
+        self.find(id).inspect(|file| file.keep_offsets());
+    }
+
     /// Applies the file's queued writes. Returns whether more may follow, in which case the kernel
     /// must not keep its attributes.
     pub fn settle(&self, id: InodeId) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fuser::{FileHandle, FopenFlags, OpenFlags};
-use wsb_client::handshake::{LEASE, Token, WILL_MAP, WILL_OVERRIDE_APPEND};
+use wsb_client::handshake::{KEEP_OFFSETS, LEASE, Token, WILL_MAP, WILL_OVERRIDE_APPEND};
 use wsb_core::{InodeId, Metadata};
 
 use super::{Refusal, Result, Translator};
@@ -52,6 +52,10 @@ impl Translator {
             }
             (WILL_MAP, _) => bar(Cause::PageCache),
             (WILL_OVERRIDE_APPEND, _) => bar(Cause::KernelAppend),
+            (KEEP_OFFSETS, _) => {
+                self.leases.keep_offsets(id);
+                Ok(Vec::new())
+            }
             _ => Err(Refusal(libc::ENOTTY)),
         }
     }

@@ -212,16 +212,53 @@ fn appends_from_several_processes_and_threads_are_whole() {
     });
 }
 
+const RWF_APPEND: i32 = 0x10;
+const RWF_NOAPPEND: i32 = 0x20;
+
+/// Writes an `X` at offset 2, unless the flags say otherwise.
+fn write_with_flags(file: &File, flags: i32) {
+    let vector = libc::iovec { iov_base: c"X".as_ptr().cast_mut().cast(), iov_len: 1 };
+    // SAFETY: the vector is valid.
+    assert_eq!(unsafe { libc::pwritev2(file.as_raw_fd(), &vector, 1, 2, flags) }, 1);
+}
+
 #[test]
 fn flags_that_override_append_put_bytes_where_they_say() {
     under_client(|| {
-        let cases = [("mnt/0", libc::O_APPEND, 0x20, "abXdef"), ("mnt/1", 0, 0x10, "abcdefX")];
+        let cases = [
+            ("mnt/0", libc::O_APPEND, RWF_NOAPPEND, "abXdef"),
+            ("mnt/1", 0, RWF_APPEND, "abcdefX"),
+        ];
         for (path, open_flags, flags, expected) in cases {
             let mut file = leased(path, open_flags);
             file.write_all(b"abcdef").unwrap();
-            let vector = libc::iovec { iov_base: c"X".as_ptr().cast_mut().cast(), iov_len: 1 };
-            // SAFETY: the vector is valid.
-            assert_eq!(unsafe { libc::pwritev2(file.as_raw_fd(), &vector, 1, 2, flags) }, 1);
+            write_with_flags(&file, flags);
+            assert_eq!(fs::read_to_string(path).unwrap(), expected);
+        }
+    });
+}
+
+#[test]
+fn flags_that_override_append_spare_queued_bytes_in_a_race() {
+    under_client(|| {
+        for round in 0..200 {
+            let (path, is_append) = (format!("mnt/{round}"), round % 2 == 0);
+            let file = &leased(&path, if is_append { libc::O_APPEND } else { 0 });
+            let start = std::sync::Barrier::new(2);
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    start.wait();
+                    write_with_flags(file, if is_append { RWF_NOAPPEND } else { RWF_APPEND });
+                });
+                file.write_all_at(b"abcdef", 0).unwrap();
+                start.wait();
+                if is_append {
+                    rustix::io::write(file, b"Y").unwrap();
+                } else {
+                    write_with_flags(file, RWF_APPEND);
+                }
+            });
+            let expected = if is_append { "abXdefY" } else { "abcdefXX" };
             assert_eq!(fs::read_to_string(path).unwrap(), expected);
         }
     });
