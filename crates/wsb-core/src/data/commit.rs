@@ -25,6 +25,7 @@ use crate::units::{BLOCK_BYTES, PAGE_BLOCKS, page_start};
 const SMALL_COMMIT_BLOCKS: usize = 32;
 /// The files whose pages are packed together and share one flush of the devices.
 const FILES_PER_BATCH: usize = 1024;
+const SMALL_FILE_PAGES: usize = 4;
 /// From this many pages on, checksums and patches keep one core busy, so the background takes half.
 const SHARED_COMMIT_PAGES: usize = 256;
 /// A full volume frees blocks with every round, so this many in vain mean that it never will.
@@ -69,7 +70,10 @@ impl Engine {
             let mut flusher = Flusher::new(self, Policy::COMMIT);
             for inode in inodes {
                 let pages = inode.changed_pages();
-                if pages.len() >= SHARED_COMMIT_PAGES {
+                // The batch's maps stay in memory until it is recorded.
+                let pages_max =
+                    if self.is_heap_short() { SMALL_FILE_PAGES } else { SHARED_COMMIT_PAGES };
+                if pages.len() > pages_max {
                     continue;
                 }
                 for index in pages {
