@@ -20,8 +20,9 @@ const USES_MIN: u32 = 32;
 /// Each refusal or wasted lease doubles the calls before the next attempt, this many times at most.
 const SETBACKS_MAX: u32 = 8;
 
-/// A hint is this, or else setbacks above either a count of calls or `LEASED` and an index.
-const LEFT_TO_KERNEL: u32 = u32::MAX;
+/// A hint is one of these two, or else setbacks above either a count of calls or `LEASED` and an index.
+const LEFT_TO_KERNEL: u32 = u32::MAX - 1;
+const OVERRIDES_APPEND: u32 = u32::MAX;
 const LEASED: u32 = 1 << 15;
 const SETBACK: u32 = 1 << 16;
 
@@ -44,13 +45,13 @@ pub struct Descriptor {
 /// The test that is all that other files pay.
 #[inline(always)]
 pub fn may_be_leased(number: c_int) -> bool {
-    HINTS.get(number as usize).is_some_and(|hint| hint.load(Relaxed) != LEFT_TO_KERNEL)
+    HINTS.get(number as usize).is_some_and(|hint| hint.load(Relaxed) < LEFT_TO_KERNEL)
 }
 
 /// Notes that the number will stand for another file.
 pub fn forget(number: c_int) {
     let hint = HINTS.get(number as usize).filter(|hint| hint.load(Relaxed) != 0);
-    if hint.is_some_and(|hint| hint.swap(0, Relaxed) != LEFT_TO_KERNEL) {
+    if hint.is_some_and(|hint| hint.swap(0, Relaxed) < LEFT_TO_KERNEL) {
         REPLACEMENTS.fetch_add(REPLACED, SeqCst);
     }
 }
@@ -64,9 +65,14 @@ pub fn replace<T>(number: c_int, call: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Asks for no more leases for the descriptor.
-pub fn leave_to_kernel(number: c_int) {
-    HINTS.get(number as usize).inspect(|hint| hint.store(LEFT_TO_KERNEL, Relaxed));
+/// Leaves the descriptor to the kernel, after `warn` has run unless it already has. No other thread
+/// skips `warn` before it has returned.
+pub fn override_append(number: c_int, warn: impl FnOnce()) {
+    let hint = HINTS.get(number as usize);
+    if hint.is_none_or(|hint| hint.load(SeqCst) != OVERRIDES_APPEND) {
+        warn();
+        hint.inspect(|hint| hint.store(OVERRIDES_APPEND, SeqCst));
+    }
 }
 
 /// Only the kernel enforces `RLIMIT_FSIZE`, so from now on each call looks at it.
@@ -78,7 +84,7 @@ impl Descriptor {
     /// Counts a call, and gets a lease if it is time for one.
     pub fn find(number: c_int) -> Option<Self> {
         let hint = HINTS.get(number as usize)?;
-        let state = Some(hint.load(Relaxed)).filter(|state| *state != LEFT_TO_KERNEL)?;
+        let state = Some(hint.load(Relaxed)).filter(|state| *state < LEFT_TO_KERNEL)?;
         let (setbacks, calls) = (state / SETBACK, state % LEASED + 1);
         let is_leased = state & LEASED != 0;
         let is_due = calls >= CALLS_FOR_NEW << setbacks;

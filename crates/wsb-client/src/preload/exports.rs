@@ -156,15 +156,13 @@ unsafe fn transfer_with_flags(
     flags: c_int,
 ) -> Option<isize> {
     const RWF_APPEND_OR_NOAPPEND: c_int = 0x30;
-    // A duplicate may have a lease although this descriptor has none.
-    let may_matter = || descriptors::may_be_leased(file) || lease::is_any_granted();
-    if flags & RWF_APPEND_OR_NOAPPEND != 0 && may_matter() {
-        if warn_daemon(file, WILL_OVERRIDE_APPEND) {
-            keeping_errno(|| system::wait_for_appends(file));
-            warn_daemon(file, KEEP_OFFSETS);
-        }
-        // This comes last, since it lets other threads skip the above.
-        descriptors::leave_to_kernel(file);
+    if flags & RWF_APPEND_OR_NOAPPEND != 0 {
+        descriptors::override_append(file, || {
+            if warn_daemon(file, WILL_OVERRIDE_APPEND) {
+                keeping_errno(|| system::wait_for_appends(file));
+                warn_daemon(file, KEEP_OFFSETS);
+            }
+        });
     }
     if flags != 0 {
         return None;
