@@ -71,7 +71,7 @@ enum Command {
     Scale(scale::Options),
     /// Check how the engine shares work between devices, on simulated ones; needs no root
     Devices(devices::Options),
-    /// Time mmap, tar, git, SQLite, PostgreSQL and RocksDB
+    /// Time mmap, tar, git, SQLite, PostgreSQL, RocksDB and Redis
     Programs(programs::Options),
     #[command(hide = true)]
     TouchMapped { file: PathBuf },
