@@ -246,7 +246,7 @@ fn damage_to_data_names_the_file_and_spares_the_rest() {
 
     let simulator = snapshot.flip_bit(0, first * BLOCK * 8).start(0);
     let report = Volume::check_on(simulator.devices()).unwrap();
-    assert!(matches!(&report.damaged_files[..], [path] if path.ends_with("d/victim")));
+    std::assert_matches!(&report.damaged_files[..], [path] if path.ends_with("d/victim"));
     let volume = open_stepped(&simulator, TINY_MEMORY);
     let error = volume.read("d/victim").unwrap_err();
     assert_eq!(error.errno(), EIO);

@@ -59,7 +59,7 @@ impl Budget {
         let amount = amount as i64;
         let take = |from: &AtomicI64, amount: i64, floor: i64| {
             let less = |balance: i64| Some(balance - amount).filter(|left| *left >= floor);
-            from.fetch_update(Relaxed, Relaxed, less).is_ok()
+            from.try_update(Relaxed, Relaxed, less).is_ok()
         };
         let local = self.drawn.local();
         if take(local, amount, 0) {

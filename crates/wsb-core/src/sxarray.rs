@@ -80,7 +80,7 @@ impl<T: Send + Sync + 'static> SxArray<T> {
         let guard = epoch::pin();
         let Some(slot) = self.find(index, &guard, |_| None) else { return };
         let clear = |value| is_occupied(value).then(null_mut);
-        if let Ok(value) = slot.fetch_update(SeqCst, SeqCst, clear) {
+        if let Ok(value) = slot.try_update(SeqCst, SeqCst, clear) {
             // SAFETY: the swap made this thread the owner of the slot's reference.
             let value = unsafe { Arc::<T>::from_raw(value.cast()) };
             guard.defer(move || drop(value));

@@ -8,7 +8,7 @@ use crate::units::{blocks_inside, overlap};
 
 /// Fifteen segments live in the header itself; more spill to the heap.
 #[derive(Clone, Default)]
-pub(super) struct Segments(SmallVec<[[u32; 2]; 15]>);
+pub(super) struct Segments(SmallVec<[u32; 2], 15>);
 
 impl Segments {
     /// Adds a range that is not empty, joining every segment that it meets.

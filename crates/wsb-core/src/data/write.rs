@@ -57,7 +57,7 @@ impl Engine {
         self.store.check_writable()?;
         let request = offset..checked_end(offset, bytes.len() as u64)?;
         let is_direct = (bytes.len().max(PAGE_BYTES) as u64) >= self.tuning.direct_threshold_bytes;
-        let (mut written, mut full_pages) = (0, SmallVec::<[u64; PAGES_PER_SUBMIT]>::new());
+        let (mut written, mut full_pages) = (0, SmallVec::<u64, PAGES_PER_SUBMIT>::new());
         for index in pages_touched(&request) {
             let range = range_in_page(&request, index);
             let part = &bytes[written..written + range.len()];

@@ -38,7 +38,9 @@ pub(super) fn copy(source: &[u8], target: &mut [u8], landing: Landing) {
     // SAFETY: each vector is aligned and each chunk is as long as one. The fence orders the stores
     // before anything else can touch the target.
     unsafe {
-        for (vector, chunk) in vectors.iter_mut().zip(middle.chunks_exact(size_of::<__m128i>())) {
+        for (vector, chunk) in
+            vectors.iter_mut().zip(middle.as_chunks::<{ size_of::<__m128i>() }>().0)
+        {
             _mm_stream_si128(vector, _mm_loadu_si128(chunk.as_ptr().cast()));
         }
         _mm_sfence();

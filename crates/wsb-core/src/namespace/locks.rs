@@ -8,7 +8,7 @@ use crate::store::Transaction;
 use crate::sync::MutexGuard;
 
 pub(super) struct Change<'a> {
-    locked: SmallVec<[(&'a Inode, MutexGuard<'a, Attributes>); 4]>,
+    locked: SmallVec<(&'a Inode, MutexGuard<'a, Attributes>), 4>,
     pub transaction: Transaction,
     pub now: Timestamp,
 }
@@ -16,10 +16,10 @@ pub(super) struct Change<'a> {
 impl<'a> Change<'a> {
     /// Locks the inodes, each once. One that has been deleted gives `ESTALE`.
     pub fn lock(inodes: impl IntoIterator<Item = &'a Inode>) -> Result<Self> {
-        let mut inodes: SmallVec<[&Inode; 4]> = inodes.into_iter().collect();
+        let mut inodes: SmallVec<&Inode, 4> = inodes.into_iter().collect();
         inodes.sort_unstable_by_key(|inode| inode.id);
         inodes.dedup_by_key(|inode| inode.id);
-        let locked: SmallVec<_> =
+        let locked: SmallVec<_, _> =
             inodes.into_iter().map(|inode| (inode, inode.attributes())).collect();
         if locked.iter().any(|(_, attributes): &(_, MutexGuard<'_, Attributes>)| attributes.deleted)
         {

@@ -118,8 +118,8 @@ impl Store {
         let growth = tree.written.len() as i64 - replaced.len() as i64;
         (next.catalog, next.ledger) = (tree.root, ledger.root);
         next.catalog_blocks = next.catalog_blocks.saturating_add_signed(growth);
-        for device in 0..self.devices.count() {
-            next.devices[device].search_from = self.allocator.lock().search_from(device);
+        for (index, device) in next.devices.iter_mut().enumerate().take(self.devices.count()) {
+            device.search_from = self.allocator.lock().search_from(index);
         }
         self.devices.flush_all()?;
         next.write(&self.devices)?;

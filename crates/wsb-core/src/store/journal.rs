@@ -177,7 +177,7 @@ impl Store {
         let needed = leaves + growth + old_blocks / 32 + self.capacity.read().groups / 4 + 32;
         let more = needed.saturating_sub(journal.active.promised_blocks);
         let take = |free: i64| Some(free - more as i64).filter(|left| *left >= 0 || is_first);
-        let admitted = more == 0 || self.unpromised.fetch_update(Relaxed, Relaxed, take).is_ok();
+        let admitted = more == 0 || self.unpromised.try_update(Relaxed, Relaxed, take).is_ok();
         if admitted {
             journal.active.promised_blocks += more;
         }

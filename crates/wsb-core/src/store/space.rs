@@ -64,7 +64,7 @@ impl Store {
         // Transactions must still be able to pay for their checkpoint, or nothing could be freed.
         let floor = self.capacity.read().reserve_blocks as i64 / 3;
         let mut promised = 0;
-        let _ = self.unpromised.fetch_update(Relaxed, Relaxed, |free| {
+        let _ = self.unpromised.try_update(Relaxed, Relaxed, |free| {
             promised = Some((free - floor).min(wanted as i64))
                 .filter(|it| *it >= PAGE_BLOCKS as i64)
                 .unwrap_or(0);

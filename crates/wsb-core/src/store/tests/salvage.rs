@@ -89,7 +89,7 @@ fn a_damaged_log_gives_the_state_before_the_damage() {
     let subject = Subject::of(&CRASHED);
     subject.spoil(subject.commits()[2][0]);
     let (copied, lost) = salvaged(&subject);
-    assert!(matches!(&lost[..], [only] if only.starts_with("the latest changes are lost")));
+    std::assert_matches!(&lost[..], [only] if only.starts_with("the latest changes are lost"));
     let patched = Path::new("/data/patched");
     assert!(copied[patched].content == expected()[patched].content, "two commits were intact");
     assert!(copied.contains_key(Path::new("/before")) && !copied.contains_key(Path::new("/twin")));
@@ -122,7 +122,7 @@ fn a_damaged_root_falls_back_on_the_checkpoint_before() {
         subject.spoil(subject.superblock().catalog.addresses[0]);
         let (copied, lost) = salvaged(&subject);
         tree::assert_same(&copied, &expected());
-        assert!(matches!(&lost[..], [only] if only.starts_with("the last checkpoint is lost")));
+        std::assert_matches!(&lost[..], [only] if only.starts_with("the last checkpoint is lost"));
     }
 }
 

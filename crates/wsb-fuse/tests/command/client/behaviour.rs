@@ -298,7 +298,7 @@ static TARGET: AtomicI32 = AtomicI32::new(-1);
 static WRITTEN: AtomicI32 = AtomicI32::new(0);
 
 unsafe extern "C-unwind" {
-    /// A cancelled thread unwinds out of it.
+    #[expect(invalid_runtime_symbol_definitions, reason = "a cancelled thread unwinds out of it")]
     fn write(descriptor: i32, bytes: *const u8, length: usize) -> isize;
 }
 
