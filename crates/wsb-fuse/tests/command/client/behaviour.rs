@@ -297,8 +297,8 @@ fn a_synchronous_mount_queues_nothing() {
 static TARGET: AtomicI32 = AtomicI32::new(-1);
 static WRITTEN: AtomicI32 = AtomicI32::new(0);
 
+#[expect(invalid_runtime_symbol_definitions, reason = "a cancelled thread unwinds out of it")]
 unsafe extern "C-unwind" {
-    #[expect(invalid_runtime_symbol_definitions, reason = "a cancelled thread unwinds out of it")]
     fn write(descriptor: i32, bytes: *const u8, length: usize) -> isize;
 }
 
