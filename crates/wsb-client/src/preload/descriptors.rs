@@ -12,9 +12,8 @@ use super::system::{self, Identity};
 
 /// Higher descriptors are left to the kernel.
 const DESCRIPTORS_MAX: usize = 1 << 16;
-/// The calls after which a descriptor takes a spare queue, and those after which it gets a new one.
-const CALLS_FOR_SPARE: u32 = 3;
-const CALLS_FOR_NEW: u32 = 16;
+/// A descriptor gets a lease once FUSE has cost it about as much as a lease does.
+const CALLS_FOR_LEASE: u32 = 16;
 /// A lease that served fewer calls than this was not worth its cost.
 const USES_MIN: u32 = 32;
 /// Each refusal or wasted lease doubles the calls before the next attempt, this many times at most.
@@ -46,6 +45,12 @@ pub struct Descriptor {
 #[inline(always)]
 pub fn may_be_leased(number: c_int) -> bool {
     HINTS.get(number as usize).is_some_and(|hint| hint.load(Relaxed) < LEFT_TO_KERNEL)
+}
+
+/// For a call that gains from a lease, but is no reason to get one.
+pub fn seems_leased(number: c_int) -> bool {
+    let hint = HINTS.get(number as usize).map(|hint| hint.load(Relaxed));
+    hint.is_some_and(|state| state < LEFT_TO_KERNEL && state & LEASED != 0)
 }
 
 /// Notes that the number will stand for another file.
@@ -87,12 +92,9 @@ impl Descriptor {
         let state = Some(hint.load(Relaxed)).filter(|state| *state < LEFT_TO_KERNEL)?;
         let (setbacks, calls) = (state / SETBACK, state % LEASED + 1);
         let is_leased = state & LEASED != 0;
-        let is_due = calls >= CALLS_FOR_NEW << setbacks;
-        if !is_leased && !is_due {
+        if !is_leased && calls < CALLS_FOR_LEASE << setbacks {
             hint.store(state + 1, Relaxed);
-            if state + 1 != CALLS_FOR_SPARE || !lease::is_any_granted() {
-                return None;
-            }
+            return None;
         }
         let replacements = REPLACEMENTS.load(SeqCst);
         let described = system::writable_flags(number)
@@ -105,12 +107,11 @@ impl Descriptor {
         };
         let mut index = (state % LEASED) as usize;
         if !is_leased {
-            let acquired = lease::acquire(number, file, is_due);
+            let acquired = lease::acquire(number, file);
             let state = match acquired {
                 Ok(index) => (setbacks * SETBACK) | LEASED | index as u32,
                 Err(Refusal::ForGood) => LEFT_TO_KERNEL,
-                Err(Refusal::ForNow) if is_due => after_setback(state),
-                Err(Refusal::ForNow) => state + 1,
+                Err(Refusal::ForNow) => after_setback(state),
             };
             hint.store(state, Relaxed);
             index = acquired.ok()?;

@@ -100,6 +100,9 @@ replace! {
     fsync | fdatasync: (file: c_int) -> c_int =
         descriptors::may_be_leased(file).then(|| through_lease(file, calls::sync)).flatten();
 
+    lseek | lseek64: (file: c_int, distance: i64, whence: c_int) -> i64 =
+        (whence == system::SEEK_END).then(|| seek_from_end(file, distance)).flatten();
+
     // The kernel cuts these off at the size that it knows.
     sendfile | sendfile64: (target: c_int, source: c_int, at: *mut i64, length: usize) -> isize =
         refresh_size(source);
@@ -176,6 +179,11 @@ fn through_lease(file: c_int, call: impl FnOnce(&Descriptor) -> Option<Outcome>)
     system::pthread_testcancel();
     let outcome = keeping_errno(|| call(&Descriptor::find(file)?))?;
     Some(outcome.inspect_err(|errno| system::set_errno(*errno)).map_or(-1, |count| count as isize))
+}
+
+fn seek_from_end(file: c_int, distance: i64) -> Option<isize> {
+    let seek = || calls::seek_from_end(&Descriptor::find(file)?, distance);
+    descriptors::seems_leased(file).then(|| keeping_errno(seek))?.map(|offset| offset as isize)
 }
 
 fn refresh_size(file: c_int) -> Option<isize> {

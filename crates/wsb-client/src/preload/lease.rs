@@ -253,9 +253,8 @@ pub fn is_any_granted() -> bool {
     IS_ANY_GRANTED.load(Relaxed)
 }
 
-/// Returns the index of a lease for the descriptor, which is open on `file`. A new queue costs
-/// far more than a spare one, so it is made only if `may_make_queue`.
-pub fn acquire(descriptor: c_int, file: Identity, may_make_queue: bool) -> Result<usize, Refusal> {
+/// Returns the index of a lease for the descriptor, which is open on `file`.
+pub fn acquire(descriptor: c_int, file: Identity) -> Result<usize, Refusal> {
     let table = table().ok_or(Refusal::ForGood)?;
     let (mut spare, mut vacant) = (None, None);
     for (index, lease) in table.iter().enumerate() {
@@ -274,9 +273,7 @@ pub fn acquire(descriptor: c_int, file: Identity, may_make_queue: bool) -> Resul
             }
             _ => {
                 lease.bind(&both, None);
-                if may_make_queue {
-                    vacant.get_or_insert((index, both));
-                }
+                vacant.get_or_insert((index, both));
             }
         }
     }

@@ -13,6 +13,7 @@ pub const O_DSYNC: c_int = 0o10000;
 pub const O_NOATIME: c_int = 0o1000000;
 pub const SEEK_SET: c_int = 0;
 pub const SEEK_CUR: c_int = 1;
+pub const SEEK_END: c_int = 2;
 pub const EBUSY: c_int = 16;
 pub const ESTALE: c_int = 116;
 pub const RLIMIT_FSIZE: c_int = 1;

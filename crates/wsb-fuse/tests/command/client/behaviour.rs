@@ -294,6 +294,40 @@ fn a_synchronous_mount_queues_nothing() {
     });
 }
 
+#[test]
+fn a_seek_from_the_end_sees_every_change_of_size() {
+    type Change = fn(&File, u64);
+    let changes: [Change; 4] = [
+        |file, size| file.write_all_at(b"x", size - 1).unwrap(),
+        |file, size| assert_eq!(rustix::io::pwrite(file, b"x", size - 1), Ok(1)),
+        |file, size| {
+            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size).unwrap();
+        },
+        |file, size| file.set_len(size).unwrap(),
+    ];
+    under_client(|| {
+        let other = open_with("mnt/f", 0);
+        let mut file = leased("mnt/f", 0);
+        for (size, change) in (1..=4).map(|step| step * 5000).zip(changes) {
+            for (size, changer) in [(size, &other), (size + 100, &file)] {
+                lease(&file);
+                change(changer, size);
+                assert_eq!((&file).seek(SeekFrom::End(-7)).unwrap(), size - 7);
+                assert_eq!(rustix::fs::tell(&file), Ok(size - 7));
+            }
+        }
+        lease(&file);
+        other.set_len(10).unwrap();
+        assert_eq!(file.seek(SeekFrom::End(0)).unwrap(), 10);
+        lease(&file);
+        for distance in [-11, i64::MAX] {
+            let refusal = file.seek(SeekFrom::End(distance)).unwrap_err();
+            assert_eq!(refusal.raw_os_error(), Some(libc::EINVAL));
+        }
+        assert_eq!(rustix::fs::tell(&file), Ok(10));
+    });
+}
+
 static TARGET: AtomicI32 = AtomicI32::new(-1);
 static WRITTEN: AtomicI32 = AtomicI32::new(0);
 
