@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -266,7 +267,14 @@ impl Mount {
     }
 
     fn start_daemon(&mut self, mount: &mut Command) -> Result<()> {
-        let mut daemon = Running(mount.stdout(Stdio::null()).spawn()?);
+        let (log, log_end) = std::io::pipe()?;
+        let mut daemon = Running(mount.stdout(Stdio::null()).stderr(log_end).spawn()?);
+        // A notice of each mount would bury the report.
+        let lines = BufReader::new(log).split(b'\n').map_while(Result::ok);
+        let faults = lines.filter(|line| !line.starts_with(b" INFO"));
+        std::thread::spawn(|| {
+            faults.for_each(|line| eprintln!("{}", String::from_utf8_lossy(&line)))
+        });
         while !self.is_mounted() {
             if let Some(status) = daemon.0.try_wait()? {
                 bail!("{} ended with {status}", mount.get_program().display());
