@@ -117,14 +117,17 @@ pub fn sync(descriptor: &Descriptor) -> Option<Outcome> {
     lease::call(&descriptor.hold(Lease::for_call)?.queue, Call::Sync).map(outcome)
 }
 
-/// Seeks from the end of the file. The kernel would ask the daemon for a leased file's size.
+/// Answers a seek from the end that moves nothing, for which the kernel would ask the daemon. Only
+/// the kernel can move a shared offset in one step with reading the size.
 pub fn seek_from_end(descriptor: &Descriptor, distance: i64) -> Option<i64> {
     // While such a lease stands no queued write extends the file, so the published size is true.
     let held = descriptor.hold(Lease::for_write).filter(|held| !held.may_extend)?;
-    let size = held.queue.terms().size.load(SeqCst);
-    let is_current = held.queue.is_leased() && !descriptor.is_replaced();
-    let offset = distance.checked_add_unsigned(size).filter(|_| is_current)?;
-    Some(system::lseek(descriptor.number, offset, SEEK_SET)).filter(|offset| *offset >= 0)
+    let size = || held.queue.terms().size.load(SeqCst);
+    let size_before = size();
+    let offset = distance.checked_add_unsigned(size_before).filter(|offset| *offset >= 0)?;
+    let is_there = system::lseek(descriptor.number, 0, SEEK_CUR) == offset;
+    (is_there && size() == size_before && held.queue.is_leased() && !descriptor.is_replaced())
+        .then_some(offset)
 }
 
 pub fn read(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) -> Option<Outcome> {

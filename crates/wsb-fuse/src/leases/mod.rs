@@ -158,10 +158,13 @@ impl Leases {
 
     /// Runs a change that may make the file longer. It tells the kernel nothing.
     pub fn change<T>(&self, id: InodeId, change: impl FnOnce() -> T) -> T {
-        match self.find(id) {
-            Some(file) => file.change(change),
-            None => change(),
+        if let Some(file) = self.find(id) {
+            return file.change(change);
         }
+        let outcome = change();
+        // A lease that was granted meanwhile has been told the old size.
+        self.find(id).inspect(|file| file.change(|| ()));
+        outcome
     }
 
     /// The same for a write from the kernel, which is given the offset that it should have.

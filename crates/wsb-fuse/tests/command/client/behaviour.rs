@@ -307,16 +307,19 @@ fn a_seek_from_the_end_sees_every_change_of_size() {
     ];
     under_client(|| {
         let other = open_with("mnt/f", 0);
+        other.set_len(100).unwrap();
         let mut file = leased("mnt/f", 0);
         for (size, change) in (1..=4).map(|step| step * 5000).zip(changes) {
             for (size, changer) in [(size, &other), (size + 100, &file)] {
                 lease(&file);
+                (&file).seek(SeekFrom::End(-7)).unwrap();
                 change(changer, size);
                 assert_eq!((&file).seek(SeekFrom::End(-7)).unwrap(), size - 7);
                 assert_eq!(rustix::fs::tell(&file), Ok(size - 7));
             }
         }
         lease(&file);
+        file.seek(SeekFrom::End(0)).unwrap();
         other.set_len(10).unwrap();
         assert_eq!(file.seek(SeekFrom::End(0)).unwrap(), 10);
         lease(&file);
@@ -325,6 +328,22 @@ fn a_seek_from_the_end_sees_every_change_of_size() {
             assert_eq!(refusal.raw_os_error(), Some(libc::EINVAL));
         }
         assert_eq!(rustix::fs::tell(&file), Ok(10));
+    });
+}
+
+#[test]
+fn threads_that_seek_to_the_end_of_a_shared_offset_overwrite_nothing() {
+    under_client(|| {
+        let _second_handle = open_with("mnt/f", 0);
+        let file = leased("mnt/f", 0);
+        let append = || {
+            for _ in 0..2000 {
+                (&file).seek(SeekFrom::End(0)).unwrap();
+                (&file).write_all(&[1; 100]).unwrap();
+            }
+        };
+        std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(append)));
+        assert_holds(Path::new("mnt/f"), &vec![1; 3 * 2000 * 100]);
     });
 }
 
