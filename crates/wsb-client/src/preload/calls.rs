@@ -1,11 +1,11 @@
-//! A read, write, seek or sync through a lease. `None` means that nothing has happened, and that the
+//! A read, write or sync through a lease. `None` means that nothing has happened, and that the
 //! caller makes the system call.
 //!
 //! The kernel keeps the descriptor's offset. Moving it with `lseek` reserves a range without a
 //! FUSE request, and what is not used is given back.
 
 use core::ffi::c_int;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::fence;
 
 use super::descriptors::Descriptor;
@@ -115,19 +115,6 @@ impl Range {
 
 pub fn sync(descriptor: &Descriptor) -> Option<Outcome> {
     lease::call(&descriptor.hold(Lease::for_call)?.queue, Call::Sync).map(outcome)
-}
-
-/// Answers a seek from the end that moves nothing, for which the kernel would ask the daemon. Only
-/// the kernel can move a shared offset in one step with reading the size.
-pub fn seek_from_end(descriptor: &Descriptor, distance: i64) -> Option<i64> {
-    // While such a lease stands no queued write extends the file, so the published size is true.
-    let held = descriptor.hold(Lease::for_write).filter(|held| !held.may_extend)?;
-    let size = || held.queue.terms().size.load(SeqCst);
-    let size_before = size();
-    let offset = distance.checked_add_unsigned(size_before).filter(|offset| *offset >= 0)?;
-    let is_there = system::lseek(descriptor.number, 0, SEEK_CUR) == offset;
-    (is_there && size() == size_before && held.queue.is_leased() && !descriptor.is_replaced())
-        .then_some(offset)
 }
 
 pub fn read(descriptor: &Descriptor, buffers: &Buffers, offset: Option<i64>) -> Option<Outcome> {

@@ -16,7 +16,8 @@ const DESCRIPTORS_MAX: usize = 1 << 16;
 const CALLS_FOR_LEASE: u32 = 16;
 /// A lease that served fewer calls than this was not worth its cost.
 const USES_MIN: u32 = 32;
-/// Each refusal or wasted lease doubles the calls before the next attempt, this many times at most.
+/// Each refusal, wasted lease or seek from the end doubles the calls before the next attempt,
+/// this many times at most.
 const SETBACKS_MAX: u32 = 8;
 
 /// A hint is one of these two, or else setbacks above either a count of calls or `LEASED` and an index.
@@ -47,10 +48,10 @@ pub fn may_be_leased(number: c_int) -> bool {
     HINTS.get(number as usize).is_some_and(|hint| hint.load(Relaxed) < LEFT_TO_KERNEL)
 }
 
-/// For a call that gains from a lease, but is no reason to get one.
-pub fn seems_leased(number: c_int) -> bool {
-    let hint = HINTS.get(number as usize).map(|hint| hint.load(Relaxed));
-    hint.is_some_and(|state| state < LEFT_TO_KERNEL && state & LEASED != 0)
+/// Leaves the descriptor to the kernel until it has made twice as many calls as last time.
+pub fn put_off_lease(number: c_int) {
+    let put_off = |state| (state < LEFT_TO_KERNEL).then(|| after_setback(state));
+    HINTS.get(number as usize).inspect(|hint| _ = hint.try_update(Relaxed, Relaxed, put_off));
 }
 
 /// Notes that the number will stand for another file.

@@ -100,8 +100,7 @@ replace! {
     fsync | fdatasync: (file: c_int) -> c_int =
         descriptors::may_be_leased(file).then(|| through_lease(file, calls::sync)).flatten();
 
-    lseek | lseek64: (file: c_int, distance: i64, whence: c_int) -> i64 =
-        (whence == system::SEEK_END).then(|| seek_from_end(file, distance)).flatten();
+    lseek | lseek64: (file: c_int, distance: i64, whence: c_int) -> i64 = note_seek(file, whence);
 
     // The kernel cuts these off at the size that it knows.
     sendfile | sendfile64: (target: c_int, source: c_int, at: *mut i64, length: usize) -> isize =
@@ -181,9 +180,13 @@ fn through_lease(file: c_int, call: impl FnOnce(&Descriptor) -> Option<Outcome>)
     Some(outcome.inspect_err(|errno| system::set_errno(*errno)).map_or(-1, |count| count as isize))
 }
 
-fn seek_from_end(file: c_int, distance: i64) -> Option<isize> {
-    let seek = || calls::seek_from_end(&Descriptor::find(file)?, distance);
-    descriptors::seems_leased(file).then(|| keeping_errno(seek))?.map(|offset| offset as isize)
+/// A seek from the end could undo the range that a queued write has reserved at a shared offset.
+/// It also costs a FUSE request while the file is leased.
+fn note_seek(file: c_int, whence: c_int) -> Option<isize> {
+    if whence == system::SEEK_END {
+        descriptors::put_off_lease(file);
+    }
+    None
 }
 
 fn refresh_size(file: c_int) -> Option<isize> {

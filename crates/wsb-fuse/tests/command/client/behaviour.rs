@@ -109,7 +109,10 @@ fn random_call(mut file: &File, seed: u64) -> Result<(u64, Vec<u8>), Option<i32>
         1200..1500 => file.read_at(&mut bytes, offset),
         1500..1600 => file.read_vectored(&mut [IoSliceMut::new(tail), IoSliceMut::new(head)]),
         1600..1800 => file.seek(SeekFrom::Start(offset)).map(|_| 0),
-        1800..1850 => file.seek(SeekFrom::End(-5)).map(|_| 0),
+        // Through the library, this would end the lease.
+        1800..1850 => {
+            rustix::fs::seek(file, rustix::fs::SeekFrom::End(-5)).map(|_| 0).map_err(Into::into)
+        }
         1850..1950 => file.metadata().map(|metadata| metadata.len() as usize),
         1950..1980 => file.write_at(&bytes, u64::MAX - offset),
         1980..1992 => file.sync_data().map(|()| 0),
@@ -295,55 +298,19 @@ fn a_synchronous_mount_queues_nothing() {
 }
 
 #[test]
-fn a_seek_from_the_end_sees_every_change_of_size() {
-    type Change = fn(&File, u64);
-    let changes: [Change; 4] = [
-        |file, size| file.write_all_at(b"x", size - 1).unwrap(),
-        |file, size| assert_eq!(rustix::io::pwrite(file, b"x", size - 1), Ok(1)),
-        |file, size| {
-            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size).unwrap();
-        },
-        |file, size| file.set_len(size).unwrap(),
-    ];
+fn writers_that_seek_a_shared_offset_to_the_end_overwrite_nothing() {
     under_client(|| {
-        let other = open_with("mnt/f", 0);
-        other.set_len(100).unwrap();
-        let mut file = leased("mnt/f", 0);
-        for (size, change) in (1..=4).map(|step| step * 5000).zip(changes) {
-            for (size, changer) in [(size, &other), (size + 100, &file)] {
-                lease(&file);
-                (&file).seek(SeekFrom::End(-7)).unwrap();
-                change(changer, size);
-                assert_eq!((&file).seek(SeekFrom::End(-7)).unwrap(), size - 7);
-                assert_eq!(rustix::fs::tell(&file), Ok(size - 7));
-            }
-        }
-        lease(&file);
-        file.seek(SeekFrom::End(0)).unwrap();
-        other.set_len(10).unwrap();
-        assert_eq!(file.seek(SeekFrom::End(0)).unwrap(), 10);
-        lease(&file);
-        for distance in [-11, i64::MAX] {
-            let refusal = file.seek(SeekFrom::End(distance)).unwrap_err();
-            assert_eq!(refusal.raw_os_error(), Some(libc::EINVAL));
-        }
-        assert_eq!(rustix::fs::tell(&file), Ok(10));
-    });
-}
-
-#[test]
-fn threads_that_seek_to_the_end_of_a_shared_offset_overwrite_nothing() {
-    under_client(|| {
-        let _second_handle = open_with("mnt/f", 0);
         let file = leased("mnt/f", 0);
         let append = || {
-            for _ in 0..2000 {
+            for _ in 0..1000 {
                 (&file).seek(SeekFrom::End(0)).unwrap();
                 (&file).write_all(&[1; 100]).unwrap();
             }
         };
+        let child = fork(append);
         std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(append)));
-        assert_holds(Path::new("mnt/f"), &vec![1; 3 * 2000 * 100]);
+        assert_eq!(join(child), Some(0));
+        assert_holds(Path::new("mnt/f"), &vec![1; 4 * 1000 * 100]);
     });
 }
 
