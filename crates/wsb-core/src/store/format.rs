@@ -104,6 +104,10 @@ impl Store {
                 .map(|slot| (BlockAddress::new(device, slot * PAGE_BLOCKS as u64), &zeros[..]))
         }))?;
 
+        // A sparse image or a thin device would otherwise allocate a block in each early commit.
+        let log_slot = |slot| BlockAddress::new(log_device, slot * PAGE_BLOCKS as u64);
+        devices.write((1..=superblock.log_slots).map(|slot| (log_slot(slot), &zeros[..])))?;
+
         let store = Self::new(devices, superblock, MIB as usize);
         store.apply(&mut store.journal.lock(), content);
         let mut last = store.checkpointed.lock();

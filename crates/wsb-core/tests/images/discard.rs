@@ -28,3 +28,12 @@ fn only_a_sparse_image_shrinks() {
         images.assert_holds("kept", &kept);
     }
 }
+
+#[test]
+fn a_new_sparse_image_has_its_log_allocated() {
+    let images = Images::new(1);
+    let image = std::fs::File::open(&images.paths[0]).unwrap();
+    let first_hole = rustix::fs::seek(&image, rustix::fs::SeekFrom::Hole(0)).unwrap();
+    let size_bytes = image.metadata().unwrap().len();
+    assert!((size_bytes / 32..size_bytes / 8).contains(&first_hole), "{first_hole}");
+}
