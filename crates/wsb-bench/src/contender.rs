@@ -165,6 +165,7 @@ impl Contender {
         scratch.wipe()?;
         if let Some((name, options, _)) = self.kernel() {
             run(command(format!("mkfs.{name}")).args(options).arg(&scratch.path))?;
+            scratch.fill_holes()?;
         } else if matches!(self, Self::Embedded(_) | Self::Mount | Self::Client) {
             let options = FormatOptions { force: true, ..FormatOptions::default() };
             Volume::format(&[&scratch.path], &options)?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use rustix::fs::Advice;
+use rustix::fs::{Advice, SeekFrom, seek};
 use tempfile::NamedTempFile;
 
 use crate::plan::{BLOCK_BYTES, GIB, MIB, aligned_buffer};
@@ -42,6 +42,8 @@ pub struct Scratch {
     pub description: String,
     /// A scratch loop device detaches itself when this closes, however the process ends.
     device: File,
+    /// The file behind a scratch loop device.
+    image: Option<File>,
 }
 
 impl Scratch {
@@ -65,7 +67,7 @@ impl Scratch {
         // This fails if the device is mounted or otherwise claimed.
         File::options().write(true).custom_flags(libc::O_EXCL).open(path)?;
         let (path, description) = (path.canonicalize()?, path.display().to_string());
-        Ok(Self { device: File::open(&path)?, path, description })
+        Ok(Self { device: File::open(&path)?, path, description, image: None })
     }
 
     fn attach(image_path: &Path) -> Result<Self> {
@@ -85,7 +87,7 @@ impl Scratch {
         // The kernel puts off detaching a device that is open until its last close.
         run(command("losetup").arg("--detach").arg(&path))?;
         let description = format!("direct-I/O loop device of {}", size::short(size_bytes));
-        Ok(Self { path, description, device: device? })
+        Ok(Self { path, description, device: device?, image: Some(image) })
     }
 
     /// Forgets the last contender: its signatures, and its blocks in the device's page cache.
@@ -94,6 +96,22 @@ impl Scratch {
         drop_cache()?;
         run(command("wipefs").args(["--all", "--quiet"]).arg(&self.path))?;
         Ok(drop_cache()?)
+    }
+
+    /// Writes out what a `mkfs` has zeroed. A loop device leaves such blocks unwritten in its image,
+    /// which would slow the first synced write to each.
+    pub fn fill_holes(&self) -> Result<()> {
+        let Some(image) = &self.image else { return Ok(()) };
+        let device = File::options().write(true).open(&self.path)?;
+        let mut end = 0;
+        // The trailer is data, so every hole inside the image has an end.
+        while let start = seek(image, SeekFrom::Hole(end))?
+            && start < image.metadata()?.len()
+        {
+            end = seek(image, SeekFrom::Data(start))?.min(start + FILL_BYTES);
+            device.write_all_at(&vec![0; (end - start) as usize], start)?;
+        }
+        Ok(device.sync_all()?)
     }
 }
 
