@@ -1,4 +1,4 @@
-//! Discards give the space of a sparse image back, and leave a fully allocated one alone.
+//! What a volume takes of a sparse image, and what discards give back.
 
 use std::os::unix::fs::MetadataExt;
 
